@@ -1,0 +1,32 @@
+"""Typed, frozen settings, and how they are loaded."""
+
+from maxdata.config.loading import load_config, to_yaml
+from maxdata.config.schema import (
+    BatchConfig,
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RunConfig,
+    RuntimeConfig,
+)
+from maxdata.config.sources import SourceConfig
+
+__all__ = [
+    "BatchConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "EvalConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RunConfig",
+    "RuntimeConfig",
+    "SourceConfig",
+    "load_config",
+    "to_yaml",
+]

@@ -1,0 +1,118 @@
+"""What becomes of MaxText's keys and values that are not also ours."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from maxdata.config.values import Raw, canonical
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+
+RENAMED = {
+    "cosine_learning_rate_final_fraction": "learning_rate_final_fraction",
+    "train_data_column": "train_data_columns",
+    "eval_data_column": "eval_data_columns",
+}
+
+CLOUD_SWITCHES = (
+    "collect_stack_trace",
+    "enable_checkpoint_cloud_logger",
+    "enable_gcp_goodput_metrics",
+    "enable_gcp_step_deviation_metrics",
+    "enable_goodput_recording",
+    "enable_pathways_goodput",
+    "gcs_metrics",
+    "managed_mldiagnostics",
+    "monitor_goodput",
+    "monitor_step_time_deviation",
+    "report_heartbeat_metric_for_gcp_monitoring",
+    "report_performance_metric_for_gcp_monitoring",
+    "save_config_to_gcs",
+    "stack_trace_to_cloud",
+    "use_vertex_tensorboard",
+)
+
+# No value of these could change what maxdata trains on or computes.
+WITHOUT_EFFECT = (
+    # Settings of the cloud services above.
+    "goodput_job_name",
+    "goodput_upload_interval_seconds",
+    "heartbeat_reporting_interval_in_seconds",
+    "managed_mldiagnostics_on_demand_profiling",
+    "managed_mldiagnostics_region",
+    "managed_mldiagnostics_run_group",
+    "managed_mldiagnostics_storage_path",
+    "stack_trace_interval_seconds",
+    "step_deviation_interval_seconds",
+    "vertex_tensorboard_project",
+    "vertex_tensorboard_region",
+    # Read only by MaxText's TFDS pipeline.
+    "dataset_name",
+    "dataset_path",
+    "eval_dataset_name",
+    "eval_split",
+    "train_split",
+    # Tuning of its per-row pipeline.
+    "grain_data_source_max_workers",
+    "grain_num_threads",
+    "grain_num_threads_eval",
+    "grain_per_worker_buffer_size_eval",
+    "grain_prefetch_buffer_size",
+    "grain_prefetch_buffer_size_eval",
+    "grain_ram_budget_mb",
+    "grain_worker_count_eval",
+    # The last batch is always padded, the config is always saved, and dropout_rate must be 0.
+    "generate_padding_batch_eval",
+    "generate_padding_batch_train",
+    "log_config",
+    "enable_dropout",
+)
+
+_SUPERSEDED = {"grain_shuffle_buffer_size": "shuffle_window_tokens"}
+_EQUIVALENT_VALUES = {("grain_packing_type", "first_fit"): "best_fit"}
+_ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {"tokenizer_type": ("huggingface",), "decoder_block": ("mistral",)}
+_LACKING_VALUES = {
+    "attention": ("flash", "cudnn_flash_te", "cudnn_flash_jax", "paged"),
+    "dataset_type": ("tfds", "hf", "c4_mlperf", "olmo_grain"),
+    "remat_policy": ("custom", "qkv_proj_offloaded", "minimal_offloaded", "save_dot_with_context_except_mlp"),
+}
+
+
+@functools.cache
+def lacking_keys() -> dict[str, Any]:
+    """MaxText 0.2.5's other keys, each with the default at which it asks for nothing that we lack."""
+    return dict(json.loads(Path(__file__).with_name("maxtext_keys.json").read_bytes()))
+
+
+def foreign_keys() -> set[str]:
+    return {*CLOUD_SWITCHES, *WITHOUT_EFFECT, *_SUPERSEDED, *lacking_keys()}
+
+
+def check_foreign(key: str, raw: Raw) -> None:
+    """Accepts one of `foreign_keys()`, with a notice where one is due, or refuses it."""
+    value = canonical(raw)
+    if key in CLOUD_SWITCHES:
+        if value:
+            logger.warning(f"{key} is on, but maxdata uses no Google Cloud service, so it has no effect.")
+    elif key in _SUPERSEDED:
+        logger.warning(f"{key} has no effect; {_SUPERSEDED[key]} sets the reach of the shuffle.")
+    elif key not in WITHOUT_EFFECT:
+        default = lacking_keys()[key]
+        if value not in (canonical(default), *_ALSO_ACCEPTED.get(key, ())):
+            raise ConfigError(
+                f"{key}={raw} asks for a MaxText feature that maxdata does not have. "
+                f"Remove the key, or leave it at {json.dumps(default)}."
+            )
+
+
+def translate_value(key: str, raw: Raw) -> Raw:
+    """Our value for a MaxText value of a key that both have."""
+    if not isinstance(raw, str):
+        return raw
+    if raw in _LACKING_VALUES.get(key, ()):
+        raise ConfigError(f"{key}={raw} is a MaxText feature that maxdata does not have. Remove it to get the default.")
+    if (key, raw) in _EQUIVALENT_VALUES:
+        logger.warning(f"{key}={raw} runs as {_EQUIVALENT_VALUES[key, raw]}.")
+        return _EQUIVALENT_VALUES[key, raw]
+    return "" if (key, raw) == ("steps", "-1") else raw

@@ -1,0 +1,294 @@
+"""Every key with its type, default and meaning. Keys without a default get theirs from base.yml.
+
+Users write flat keys. Each section takes those that it declares, so two sections can share one.
+"""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from maxdata.config.sources import SourceConfig
+
+BYTE_TOKENIZER = "bytes"
+DEFAULT_STEPS = 300
+
+Count = Annotated[int, Field(gt=0)]
+Index = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+CountOrOff = Annotated[int, Field(ge=-1)]
+Columns = Annotated[tuple[str, ...], Field(min_length=1)]
+FloatType = Literal["bfloat16", "float32"]
+RematPolicy = Literal[
+    "none",
+    "minimal",
+    "minimal_with_context",
+    "save_dot_except_mlpwi",
+    "save_dot_except_mlp",
+    "save_qkv_proj",
+    "save_out_proj",
+    "full",
+]
+
+
+def key(description: str, default: Any = ..., **options: Any) -> Any:
+    return Field(default, description=description, **options)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+
+
+class RunConfig(Section):
+    """Run"""
+
+    run_name: str = key("The run's folder name. Unset: `$JOBSET_NAME`, else `model_name`.", "")
+    base_output_directory: str = key("Holds run folders and the block cache.", "maxdata_output")
+    steps: Index | None = key(f"Optimizer steps. Unset: all of `num_epoch`, else {DEFAULT_STEPS}.", None)
+    log_period: Count = key("Steps between flushes of TensorBoard events.", 100)
+    enable_tensorboard: bool = key("Write TensorBoard events.", True)
+    metrics_file: str = key("A second place for the lines of `metrics.jsonl`.", "")
+
+    @field_validator("run_name")
+    @classmethod
+    def _stays_inside_base(cls, name: str) -> str:
+        if Path(name).is_absolute() or {"..", "data_cache"} & set(Path(name).parts) or not Path(name).parts:
+            raise ValueError("it must name a folder inside base_output_directory, other than data_cache")
+        return name
+
+    @property
+    def directory(self) -> Path:
+        return Path(self.base_output_directory, self.run_name)
+
+
+class RuntimeConfig(Section):
+    """Runtime"""
+
+    hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"] = key("The devices to use.", "auto")
+    skip_jax_distributed_system: bool = key("Do not look for a cluster. `maxdata launch` still forms one.", False)
+    jax_distributed_initialization_timeout: Count = key("Seconds that hosts wait for each other.", 300)
+    jax_cache_dir: str = key("Where JAX keeps compiled programs. Unset: nowhere.", "")
+
+
+class CheckpointConfig(Section):
+    """Checkpoints"""
+
+    enable_checkpointing: bool = key("Save checkpoints, and resume from the newest.", True)
+    async_checkpointing: bool = key("Write checkpoints while training goes on.", True)
+    checkpoint_period: Count = key("Save after each step that this divides.")
+    save_checkpoint_on_start: bool = key("Save after step 0.", True)
+    save_checkpoint_on_completion: bool = key("Save after the last step.", True)
+    max_num_checkpoints_to_keep: Count | None = key("Delete all but this many newest. Unset: keep all.", None)
+    load_parameters_path: str = key("Start from this checkpoint's weights, at step 0.", "")
+    load_full_state_path: str = key("Branch from this checkpoint: weights, optimizer, step and data position.", "")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.load_parameters_path and self.load_full_state_path:
+            raise ValueError("load_parameters_path and load_full_state_path are both set. Keep one of them")
+        return self
+
+
+class _Vocabulary(Section):
+    vocab_size: Count | None = key("Rows of the embedding. Unset: the tokenizer's size.", None)
+
+
+class _Rows(_Vocabulary):
+    max_target_length: Count = key("(Input, target) pairs in a row.")
+
+
+class ModelConfig(_Vocabulary):
+    """Model"""
+
+    model_name: str = key("A shipped shape from `configs/models`.", "default")
+    override_model_config: bool = key("Let your values beat those that `model_name` sets.", False)
+    base_emb_dim: Count = key("Width of the residual stream.")
+    base_num_query_heads: Count = key("Query heads.")
+    base_num_kv_heads: Count = key("Key-value heads; must divide the query heads.")
+    head_dim: Annotated[int, Field(gt=0, multiple_of=2)] = key("Width of a head.")
+    base_mlp_dim: Count = key("Width of the MLP.")
+    base_num_decoder_layers: Count = key("Layers.")
+    mlp_activations: Annotated[tuple[Literal["silu", "gelu", "relu", "linear"], ...], Field(min_length=1)] = key(
+        "One MLP input projection for each; their outputs are multiplied.", ("silu", "linear")
+    )
+    normalization_layer_epsilon: Positive = key("RMSNorm's epsilon.", 1e-5)
+    rope_max_timescale: Positive = key("RoPE's base.", 10_000.0)
+    logits_via_embedding: bool = key("Tie the output head to the embedding.", False)
+    normalize_embedding_logits: bool = key("Divide a tied head's logits by the root of the width.", True)
+    init_weights_seed: Seed = key("Seed of the initial weights.", 0)
+    dtype: FloatType = key("Type of activations.", "bfloat16")
+    weight_dtype: FloatType = key("Type of stored weights.", "float32")
+    logits_dot_in_fp32: bool = key("Run the output head in float32.", False)
+    matmul_precision: Literal["default", "high", "highest"] = key("JAX's matrix precision.", "default")
+    attention: Literal["autoselected", "dot_product"] = key("Both are plain dot-product attention.", "autoselected")
+    scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
+    remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
+    num_vocab_tiling: Count = key("Chunks of a row in which logits and loss are computed.", 8)
+
+    @model_validator(mode="after")
+    def _heads_form_groups(self) -> Self:
+        if self.base_num_query_heads % self.base_num_kv_heads:
+            raise ValueError(
+                f"base_num_kv_heads={self.base_num_kv_heads} must divide "
+                f"base_num_query_heads={self.base_num_query_heads}"
+            )
+        return self
+
+
+class MeshConfig(Section):
+    """Mesh"""
+
+    ici_data_parallelism: CountOrOff = key("Copies of the model within a slice. -1 takes the devices left.", 1)
+    ici_fsdp_parallelism: CountOrOff = key("Shards of weights and batch within a slice.", -1)
+    ici_tensor_parallelism: CountOrOff = key("Shards of heads, MLP and vocabulary within a slice.", 1)
+    dcn_data_parallelism: CountOrOff = key("As `ici_data_parallelism`, across slices.", -1)
+    dcn_fsdp_parallelism: CountOrOff = key("As `ici_fsdp_parallelism`, across slices.", 1)
+    dcn_tensor_parallelism: CountOrOff = key("As `ici_tensor_parallelism`, across slices.", 1)
+
+    @field_validator("*")
+    @classmethod
+    def _not_zero(cls, size: int) -> int:
+        if size == 0:
+            raise ValueError("it must be at least 1, or -1 for the devices left")
+        return size
+
+
+class BatchConfig(_Rows):
+    """Batch"""
+
+    per_device_batch_size: Positive = key("Rows per device and microbatch; may be below 1.")
+    gradient_accumulation_steps: Count = key("Microbatches per step.", 1)
+    global_batch_size: Count | None = key("Rows per step in all. Overrides `per_device_batch_size`.", None)
+    expansion_factor_real_data: float = key("Above 1: only one host in so many reads data.", -1.0)
+    eval_per_device_batch_size: NonNegative = key("Rows per device in evaluation. 0: as in training.", 0.0)
+
+
+class DataConfig(_Rows):
+    """Data"""
+
+    dataset_type: Literal["grain", "synthetic"] = key("Your files, or one random batch again and again.", "grain")
+    grain_train_files: str = key("A file, folder or glob; or a mixture, `a*,0.3;b*,0.7`.")
+    grain_eval_files: str = key("The same for evaluation, where weights do not matter.", "")
+    grain_train_mixture_config_path: str = key("A JSON mixture that replaces `grain_train_files`.", "")
+    grain_file_type: str = key("`arrayrecord`, `jsonl` or `text`. Unset: told by name and content.", "")
+    train_data_columns: Columns = key("The field to train on. Several are joined, text by a newline.", ("text",))
+    eval_data_columns: Columns | None = key("The same for evaluation. Unset: as in training.", None)
+    tokenize_train_data: bool = key("False: the field holds token ids, used as they are.", True)
+    tokenize_eval_data: bool | None = key("The same for evaluation. Unset: as in training.", None)
+    tokenizer_path: str = key("A SentencePiece file, `tokenizer.json`, folder or hub name; or `bytes`.")
+    hf_access_token: str = key("For a gated hub tokenizer. Unset: `$HF_TOKEN`. Never saved.", "", repr=False)
+    add_bos: bool = key("Start each text with BOS.", True)
+    add_eos: bool = key("End each text with EOS.", True)
+    packing: bool = key("Put several pieces in a row.", True)
+    grain_packing_type: Literal["best_fit", "concat_then_split"] = key("How rows are filled.", "best_fit")
+    max_segments_per_seq: CountOrOff = key("Most pieces in a `best_fit` row. -1: no limit.", -1)
+    use_truncation: bool = key("Drop, and count, what of a document does not fit one row.", False)
+    num_epoch: Count | None = key("See each source exactly so often, then end. Unset: repeat.", None)
+    enable_data_shuffling: bool = key("Shuffle splits and rows.", True)
+    data_shuffle_seed: Seed = key("Seed of the shuffle.", 0)
+    shuffle_window_tokens: Count = key("Size of a full shuffle window.", 2**30)
+    data_split_bytes: Count = key("Size of the pieces into which files are cut.", 2**21)
+    on_bad_record: Literal["error", "skip"] = key("Stop at a bad record, or skip and count it.", "error")
+    max_bad_record_fraction: Share = key("Stop anyway when more than 100 records and this share are bad.", 0.01)
+    data_cache_dir: str = key("Where blocks are kept. Unset: `data_cache` in `base_output_directory`.", "")
+    grain_worker_count: CountOrOff = key("Loader processes per host. 0 or -1: threads of the trainer.", 0)
+    grain_per_worker_buffer_size: Count = key("Batches that each worker keeps ready.", 1)
+
+    # Not keys: the loader derives these from the keys above.
+    train_sources: tuple[SourceConfig, ...] = ()
+    eval_sources: tuple[SourceConfig, ...] = ()
+
+    @model_validator(mode="after")
+    def _piece_limit_needs_best_fit(self) -> Self:
+        if self.max_segments_per_seq > 0 and self.packing and self.grain_packing_type != "best_fit":
+            raise ValueError("max_segments_per_seq needs grain_packing_type=best_fit")
+        return self
+
+
+class OptimizerConfig(Section):
+    """Optimizer"""
+
+    learning_rate: NonNegative = key("Peak learning rate.")
+    lr_schedule_type: Literal["cosine", "wsd"] = key("Decay after warm-up, or hold and then decay.", "cosine")
+    learning_rate_schedule_steps: CountOrOff = key("Length of the schedule. -1: the run's first `steps`.", -1)
+    warmup_steps_fraction: Share = key("Share of the schedule that rises from 0.", 0.1)
+    learning_rate_final_fraction: Share = key("Final rate as a share of the peak.", 0.1)
+    wsd_decay_steps_fraction: Share = key("Share of a `wsd` schedule that decays.", 0.1)
+    wsd_decay_style: Literal["linear", "cosine"] = key("Shape of that decay.", "linear")
+    adam_b1: Decay = key("Decay of the first moment.", 0.9)
+    adam_b2: Decay = key("Decay of the second moment.", 0.95)
+    adam_eps: NonNegative = key("Added outside the root.", 1e-8)
+    adam_eps_root: NonNegative = key("Added inside the root.", 0.0)
+    adam_weight_decay: NonNegative = key("Decoupled weight decay.", 0.1)
+    adamw_mask: tuple[str, ...] = key("Regular expressions for names of weights that do not decay.", ())
+    mu_dtype: FloatType | None = key("Type of the first moment. Unset: `weight_dtype`.", None)
+    gradient_clipping_threshold: NonNegative = key("Largest global gradient norm. 0: no clipping.", 1.0)
+    z_loss_multiplier: NonNegative = key("Weight of the squared log-normaliser in the loss.", 0.0)
+
+    @field_validator("adamw_mask")
+    @classmethod
+    def _patterns_compile(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+        return patterns
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        if self.lr_schedule_type == "wsd" and self.warmup_steps_fraction + self.wsd_decay_steps_fraction > 1:
+            raise ValueError("warmup_steps_fraction and wsd_decay_steps_fraction add up to more than 1")
+        return self
+
+
+class EvalConfig(Section):
+    """Evaluation"""
+
+    eval_interval: CountOrOff = key("Steps between evaluations. -1: none.", -1)
+    eval_start_step: Index = key("The step after which the first one runs.", 0)
+    eval_steps: CountOrOff = key("Most batches in an evaluation. -1: all.", -1)
+    target_eval_loss: NonNegative = key("End the run at this evaluation loss. 0: never.", 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """All sections. A key can also be read without its section, as in `config.steps`."""
+
+    run: RunConfig
+    data: DataConfig
+    batch: BatchConfig
+    model: ModelConfig
+    optimizer: OptimizerConfig
+    evaluation: EvalConfig
+    checkpoint: CheckpointConfig
+    mesh: MeshConfig
+    runtime: RuntimeConfig
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SECTION_OF:
+            raise AttributeError(f"maxdata has no config key {name!r}")
+        return getattr(getattr(self, SECTION_OF[name]), name)
+
+    def with_vocab_size(self, vocab_size: int) -> "Config":
+        update = {"vocab_size": vocab_size}
+        shared = {name: getattr(self, name).model_copy(update=update) for name in ("data", "batch", "model")}
+        return dataclasses.replace(self, **shared)
+
+
+SECTIONS: dict[str, type[Section]] = dict(Config.__annotations__)
+SECTION_OF = {
+    name: section_name
+    for section_name, section in reversed(SECTIONS.items())
+    for name, field in section.model_fields.items()
+    if field.description
+}
+KEYS = {
+    name: field for section in SECTIONS.values() for name, field in section.model_fields.items() if name in SECTION_OF
+}

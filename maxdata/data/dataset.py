@@ -1,0 +1,182 @@
+"""The stream as a Grain dataset, in which one element is one host's whole batch."""
+
+import dataclasses
+import functools
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grain
+
+from maxdata.config import Config
+from maxdata.data.cache import Turns
+from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.gather import Batch
+from maxdata.data.source import Row
+from maxdata.data.stream import Position, Stream
+from maxdata.errors import ConfigError, DataError, MaxdataError
+from maxdata.log import logger
+from maxdata.processes import exit_with_parent, usable_cores
+
+_worker = (0, 1)  # Index and count, if this process is a Grain worker.
+
+
+@dataclasses.dataclass(frozen=True)
+class HostShare:
+    """The places of each batch that one host reads. Places past the batch's rows get placeholders."""
+
+    places: Sequence[range]
+    turns: Turns = dataclasses.field(default_factory=Turns)
+
+
+class BatchDataset(grain.IterDataset):  # type: ignore[misc]
+    """Batches of `batch_size` rows, as dictionaries of six int32 arrays. A short last batch is padded."""
+
+    def __init__(
+        self, corpus: Corpus, batch_size: int, share: HostShare | None = None, start: Position | None = None
+    ) -> None:
+        super().__init__()
+        self.corpus, self.batch_size, self.share = corpus, batch_size, share
+        self.start = start or Position((0,) * len(corpus.sources))
+
+    def shard(self, host_index: int, host_count: int) -> "BatchDataset":
+        """The same batches, of which this host reads only its equal part."""
+        if not 0 <= host_index < host_count or self.batch_size % host_count:
+            raise ConfigError(f"Cannot give host {host_index} of {host_count} an equal part of {self.batch_size} rows.")
+        rows = self.batch_size // host_count
+        return self.with_share(HostShare([range(host_index * rows, (host_index + 1) * rows)], Turns(host_index, host_count)))
+
+    def with_share(self, share: HostShare) -> "BatchDataset":
+        return BatchDataset(self.corpus, self.batch_size, share, self.start)
+
+    def __iter__(self) -> "BatchIterator":
+        return BatchIterator(self)
+
+
+def make_dataset(config: Config, batch_size: int | None = None) -> BatchDataset:
+    """The training stream for a loop of your own. `batch_size` counts the rows of all hosts together."""
+    batch_size = config.batch.global_batch_size if batch_size is None else batch_size
+    if batch_size is None or batch_size < 1:
+        raise ConfigError("Give make_dataset a batch_size of 1 or more, or set global_batch_size.")
+    return BatchDataset(open_corpus(config.data, "train", config.run.base_output_directory), batch_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Read:
+    batch: Batch
+    position: Position
+    epoch_rows: tuple[int | None, ...]
+
+
+class _Reader:
+    """Reads the n-th batch after a position. Each process that calls it opens a stream of its own."""
+
+    def __init__(self, dataset: BatchDataset, start: Position) -> None:
+        self._corpus, self._batch_size, self._start = dataset.corpus, dataset.batch_size, start
+        self._share = dataset.share or HostShare([range(dataset.batch_size)])
+        self._stream: Stream | None = None
+
+    def __call__(self, step: int) -> _Read | MaxdataError:
+        try:
+            return self._read(self._start.row + step * self._batch_size)
+        except MaxdataError as error:
+            return error  # As a value it reaches the trainer unchanged, and in its turn.
+
+    def _read(self, first: int) -> _Read:
+        stream = self._stream or self._open()
+        position = stream.position(first + self._batch_size)
+        rows: list[Row | None] = []
+        for places in self._share.places:
+            wanted = range(places.start, min(places.stop, self._batch_size))
+            found = stream.locate(first + wanted.start, first + wanted.stop) if wanted else []
+            rows += [*found, *[None] * (len(wanted) - len(found))]
+        batch = stream.read(rows, sum(map(len, self._share.places)))
+        stream.look_ahead(position)
+        return _Read(batch, position, tuple(source.epoch_rows for source in stream.sources))
+
+    def _open(self) -> Stream:
+        (worker, workers), hosts = _worker, self._share.turns
+        turns = Turns(None if hosts.rank is None else hosts.rank * workers + worker, hosts.count * workers)
+        stream = self._stream = Stream(self._corpus, turns, -(-usable_cores() // workers), hosts.rank == 0)
+        if stream.position(self._start.row) != self._start:
+            raise DataError(
+                f"The saved position ({list(self._start.source_rows)} rows by source) is not on this stream.\n"
+                "Set the sources and num_epoch back to what they were."
+            )
+        return stream
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+
+def _start_worker(parent_pid: int, index: int, count: int) -> None:
+    global _worker
+    _worker = index, count
+    exit_with_parent(parent_pid)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
+
+
+class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
+    """Its state is a position in rows, so it can be restored with any batch size, hosts and workers."""
+
+    def __init__(self, dataset: BatchDataset) -> None:
+        super().__init__()
+        self._dataset = dataset
+        self._position = dataset.start
+        self._reader: _Reader | None = None
+        self._reads: Iterator[_Read | MaxdataError] | None = None
+
+    def __next__(self) -> Batch:
+        self._assert_not_closed()
+        self._reads = self._reads or self._start_reading()
+        read = next(self._reads)
+        if isinstance(read, MaxdataError):
+            self._stop_reading()
+            raise read
+        if read.position == self._position:
+            raise StopIteration
+        self._report_epoch_ends(read)
+        self._position = read.position
+        return read.batch
+
+    def get_state(self) -> dict[str, Any]:
+        return self._position.to_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._stop_reading()
+        self._position = Position.from_state(state)
+
+    def close(self) -> None:
+        self._stop_reading()
+        super().close()
+
+    def _start_reading(self) -> Iterator[_Read | MaxdataError]:
+        config = self._dataset.corpus.config
+        self._reader = _Reader(self._dataset, self._position)
+        steps = grain.MapDataset.range(sys.maxsize // 2).map(self._reader)
+        reads = steps.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        if config.grain_worker_count > 0:
+            options = grain.MultiprocessingOptions(config.grain_worker_count, config.grain_per_worker_buffer_size)
+            reads = reads.mp_prefetch(options, worker_init_fn=functools.partial(_start_worker, os.getpid()))
+        return iter(reads)
+
+    def _stop_reading(self) -> None:
+        reader, reads, self._reader, self._reads = self._reader, self._reads, None, None
+        if reader and reads:
+            reader.close()
+            reads.close()  # type: ignore[attr-defined]
+
+    def _report_epoch_ends(self, read: _Read) -> None:
+        corpus = self._dataset.corpus
+        epochs = corpus.config.num_epoch
+        spans = zip(corpus.sources, read.epoch_rows, self._position.source_rows, read.position.source_rows, strict=True)
+        for source, epoch_rows, before, after in spans:
+            if epoch_rows is None or corpus.recipe.role != "train":
+                continue
+            if epochs is None and before <= epoch_rows < after:
+                logger.warning(f"Source {source.settings.name} has given all its {epoch_rows} rows, and now repeats.")
+            elif epochs and len(corpus.sources) > 1 and before < epochs * epoch_rows == after:
+                logger.warning(f"Source {source.settings.name} has ended, and drops out of the mixture.")

@@ -1,0 +1,38 @@
+"""Lays pieces of documents into the six fields of a batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+FIELDS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
+PLACEHOLDER = -1
+
+Batch = dict[str, np.ndarray]
+
+
+def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int) -> Batch:
+    """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders."""
+    fields = np.empty((len(FIELDS), batch_rows, length), np.int32)
+    fields[:, len(rows) :] = PLACEHOLDER
+    inputs, positions, segments, targets, target_positions, target_segments = (
+        field[: len(rows)].reshape(-1) for field in fields
+    )
+    counting, zeros = np.arange(length, dtype=np.int32), np.zeros(length + 1, np.int32)
+    runs, position_runs, segment_ids = [], [], []
+    for pieces in rows:
+        room = length
+        for segment, tokens in enumerate(pieces, 1):
+            runs.append(tokens)
+            position_runs.append(counting[: len(tokens) - 1])
+            segment_ids.append(segment)
+            room -= len(tokens) - 1
+        runs.append(zeros[: room + 1])  # Padding is one more piece, of zeros.
+        position_runs.append(zeros[:room])
+        segment_ids.append(0)
+    if runs:
+        np.concatenate([tokens[:-1] for tokens in runs], out=inputs, casting="unsafe")
+        np.concatenate([tokens[1:] for tokens in runs], out=targets, casting="unsafe")
+        np.concatenate(position_runs, out=positions)
+        segments[:] = np.repeat(np.array(segment_ids, np.int32), list(map(len, position_runs)))
+        target_positions[:], target_segments[:] = positions, segments
+    return dict(zip(FIELDS, fields, strict=True))

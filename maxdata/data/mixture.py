@@ -1,0 +1,50 @@
+"""Which source each row comes from, without replay. The arithmetic is part of the stored row order.
+
+Each source ticks at a rate set by its weight, and the stream takes rows in the order of the ticks. The k-th row of
+a source ticks at time (2k + 1) * period, in whole numbers; the earlier source wins a tie.
+"""
+
+import heapq
+from collections.abc import Sequence
+from fractions import Fraction
+
+_SHORTEST_PERIOD = 2**48  # Rounding periods to integers then shifts a share by less than a row in 10^14.
+
+Limits = Sequence[int | None]  # The rows that each source has; None if it has no end, or none known yet.
+
+
+class Mixture:
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]  # So that 0.3 and 0.7 are the same as 3 and 7.
+        self._periods = [round(_SHORTEST_PERIOD * max(exact) / weight) for weight in exact]
+
+    def counts(self, rows: int, limits: Limits) -> list[int]:
+        """How many of the stream's first `rows` rows each source gives. Fewer in all if the sources end first."""
+        if len(self._periods) == 1:
+            return [rows if limits[0] is None else min(rows, limits[0])]
+        early, late = 0, 2 * rows * max(self._periods)
+        while late - early > _SHORTEST_PERIOD:
+            middle = (early + late) // 2
+            early, late = (middle, late) if sum(self._ticks(middle, limits)) <= rows else (early, middle)
+        counts = self._ticks(early, limits)
+        for source in self.following(counts, rows - sum(counts), limits):
+            counts[source] += 1
+        return counts
+
+    def following(self, counts: Sequence[int], rows: int, limits: Limits) -> list[int]:
+        """The sources of the next `rows` rows, after each has given `counts`."""
+        counts = list(counts)
+        ticks = [((2 * counts[source] + 1) * period, source) for source, period in enumerate(self._periods)]
+        heapq.heapify(ticks)
+        sources: list[int] = []
+        while ticks and len(sources) < rows:
+            time, source = heapq.heappop(ticks)
+            if counts[source] != limits[source]:
+                sources.append(source)
+                counts[source] += 1
+                heapq.heappush(ticks, (time + 2 * self._periods[source], source))
+        return sources
+
+    def _ticks(self, time: int, limits: Limits) -> list[int]:
+        ticks = ((time + period) // (2 * period) for period in self._periods)
+        return [count if limit is None else min(count, limit) for count, limit in zip(ticks, limits, strict=True)]

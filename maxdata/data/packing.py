@@ -1,0 +1,76 @@
+"""Plans which pieces of which documents make each row of a block. Plans are part of the stored row order.
+
+A document of n tokens has n - 1 (input, target) pairs, and each pair takes one place in a row. The number of rows
+depends on the lengths alone, never on the order, so all epochs of a source are equally long.
+"""
+
+import bisect
+import dataclasses
+
+import numpy as np
+
+from maxdata.config import DataConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    pieces: np.ndarray  # [pieces, 3]: document, first pair within it, number of pairs. Sorted by row.
+    row_starts: np.ndarray  # [rows + 1]: where each row's pieces start.
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_starts) - 1
+
+    def row(self, index: int) -> list[list[int]]:
+        start, stop = self.row_starts[index : index + 2].tolist()
+        return self.pieces[start:stop].tolist()
+
+
+def kept_pairs(document_tokens: np.ndarray, config: DataConfig) -> np.ndarray:
+    pairs = document_tokens.astype(np.int64) - 1
+    return np.minimum(pairs, config.max_target_length) if config.use_truncation else pairs
+
+
+def plan_rows(document_tokens: np.ndarray, order: np.ndarray, config: DataConfig) -> Plan:
+    """Packs documents of at least two tokens, taking them in the given order where there is a choice."""
+    length = config.max_target_length
+    pairs = kept_pairs(document_tokens, config)[order]
+    concatenate = config.packing and config.grain_packing_type == "concat_then_split"
+
+    # Lay the documents along one line and cut it at every row's end. Unless they are concatenated, each starts a row.
+    taken = pairs if concatenate else -(-pairs // length) * length
+    starts = np.cumsum(taken) - taken
+    cuts = np.union1d(starts, np.arange(0, taken.sum(), length))
+    documents = np.searchsorted(starts, cuts, side="right") - 1
+    offsets = cuts - starts[documents]
+    sizes = np.minimum(pairs[documents] - offsets, length - cuts % length)
+    pieces = np.stack([order[documents], offsets, sizes], axis=1).astype(np.int32)
+
+    rows = cuts // length
+    if config.packing and not concatenate:
+        rows = _best_fit(sizes, length, config.max_segments_per_seq)
+        pieces, rows = pieces[np.argsort(rows, kind="stable")], np.sort(rows)
+    return Plan(pieces, np.append(np.flatnonzero(np.diff(rows, prepend=-1)), len(rows)))
+
+
+def _best_fit(sizes: np.ndarray, length: int, max_pieces: int) -> np.ndarray:
+    """Best fit, longest piece first. A row is named by its earliest piece, so unshuffled rows follow the file."""
+    by_size = np.argsort(-sizes, kind="stable")
+    placed = []
+    piece_counts: list[int] = []
+    open_rows: list[tuple[int, int]] = []  # (room, row), sorted
+    for size in sizes[by_size].tolist():
+        tightest = bisect.bisect_left(open_rows, (size, 0))
+        if tightest < len(open_rows):
+            room, row = open_rows.pop(tightest)
+        else:
+            room, row = length, len(piece_counts)
+            piece_counts.append(0)
+        placed.append(row)
+        piece_counts[row] += 1
+        if room > size and piece_counts[row] != max_pieces:
+            bisect.insort(open_rows, (room - size, row))
+    rows = np.empty(len(sizes), np.int64)
+    rows[by_size] = placed
+    earliest_piece = np.unique(rows, return_index=True)[1]
+    return earliest_piece[rows]

@@ -1,0 +1,64 @@
+"""Hugging Face's tokenizer.json, through either the 0.23 or the 1.0 interface of `tokenizers`."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import orjson
+import tokenizers
+
+from maxdata.data.tokenizers.base import Tokenizer
+
+HAS_FAST_INTERFACE = hasattr(tokenizers.Tokenizer, "compile")
+
+# For a tokenizer.json that comes without the files that name its special tokens.
+_USUAL_NAMES = {
+    "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]", "<|startoftext|>", "[CLS]", "<|endoftext|>"),
+    "eos_token": ("</s>", "<|end_of_text|>", "<eos>", "[EOS]", "<|endoftext|>", "[SEP]"),
+}
+
+
+class Encoder:
+    def __init__(self, description: dict[str, Any]) -> None:
+        # The file may ask for these, but they would lose tokens, add some, or make them random.
+        description = description | {"truncation": None, "padding": None, "post_processor": None}
+        if description["model"].get("dropout"):
+            description["model"] = description["model"] | {"dropout": None}
+        self._tokenizer = tokenizers.Tokenizer.from_str(orjson.dumps(description).decode())
+        if HAS_FAST_INTERFACE:
+            self._tokenizer = self._tokenizer.compile()
+        else:
+            self._tokenizer.encode_special_tokens = True
+
+    def __call__(self, texts: list[str]) -> list[np.ndarray]:
+        if HAS_FAST_INTERFACE:
+            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, tokenizer_json: bytes, *settings_json: bytes) -> None:
+        """`settings_json` are the contents of tokenizer_config.json and its like, the most trusted last."""
+        super().__init__(tokenizer_json, *settings_json)
+        description = orjson.loads(tokenizer_json)
+        vocabulary = description["model"]["vocab"]
+        if isinstance(vocabulary, list):  # Unigram models list (piece, score).
+            vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+        added = {token["content"]: token["id"] for token in description.get("added_tokens") or ()}
+        self.vocab_size = max([*vocabulary.values(), *added.values()]) + 1
+
+        settings = functools.reduce(dict.__or__, map(orjson.loads, settings_json), {})
+        self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
+        self._encoder = Encoder(description)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return self._encoder(texts)
+
+
+def _special_id(role: str, settings: dict[str, Any], ids: dict[str, int], added: dict[str, int]) -> int | None:
+    if role in settings:
+        token = settings[role]
+        return ids.get(token["content"] if isinstance(token, dict) else token)
+    return next((added[name] for name in _USUAL_NAMES[role] if name in added), None)

@@ -1,0 +1,124 @@
+"""Shuffle windows, and the ledger that remembers those of a source's first epoch.
+
+An epoch visits the splits in a permuted order; a place in that order is a slot. A window is a run of slots whose
+rows are shuffled together. Where windows end is part of the stored row order.
+"""
+
+import bisect
+import dataclasses
+import functools
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from maxdata.config import DataConfig
+from maxdata.data.shuffle import derive_key, permute, spread
+from maxdata.storage import read_document, write_document
+
+LEDGER_VERSION = 1
+FIRST_WINDOW_TOKENS = 2**21
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    epoch: int
+    index: int
+    first_slot: int
+    first_row: int  # Within the epoch.
+    block_rows: list[int]
+    checksums: list[int]
+    tally: Counter[str]  # Of the first epoch up to this window's end.
+
+    @functools.cached_property
+    def block_starts(self) -> np.ndarray:
+        return np.cumsum([0, *self.block_rows])
+
+    @property
+    def end_slot(self) -> int:
+        return self.first_slot + len(self.block_rows)
+
+    @property
+    def end_row(self) -> int:
+        return self.first_row + int(self.block_starts[-1])
+
+    def locate(self, rows: np.ndarray, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+        """For rows of the epoch in this window: their blocks within it, and their rows within those."""
+        rows = rows - self.first_row
+        if config.enable_data_shuffling:
+            key = derive_key(config.data_shuffle_seed, "rows", self.epoch, self.index)
+            rows = permute(rows, self.end_row - self.first_row, key)
+        blocks = np.searchsorted(self.block_starts, rows, side="right") - 1
+        return blocks, rows - self.block_starts[blocks]
+
+
+def splits_in_slots(start: int, stop: int, split_count: int, epoch: int, config: DataConfig) -> np.ndarray:
+    slots = np.arange(start, stop)
+    if not config.enable_data_shuffling:
+        return slots
+    return spread(slots, split_count, derive_key(config.data_shuffle_seed, "splits", epoch))
+
+
+def target_rows(epoch: int, index: int, config: DataConfig) -> int:
+    """Windows of the first epoch start small and double, so that the first step waits for little."""
+    tokens = config.shuffle_window_tokens
+    if epoch == 0:
+        tokens = min(tokens, FIRST_WINDOW_TOKENS << min(index, 64))
+    return -(-tokens // config.max_target_length)
+
+
+def end_slot(first_slot: int, full_at_slot: int, split_count: int) -> int:
+    """A short rest of the epoch joins the window, since it would be poorly shuffled on its own."""
+    return split_count if 2 * (split_count - full_at_slot) < full_at_slot - first_slot else full_at_slot
+
+
+def cut_epoch(epoch: int, split_rows: np.ndarray, split_checksums: np.ndarray, config: DataConfig) -> list[Window]:
+    """All windows of an epoch, once every split's rows are known."""
+    count = len(split_rows)
+    order = splits_in_slots(0, count, count, epoch, config)
+    rows, checksums = split_rows[order], split_checksums[order]
+    starts = np.append(0, np.cumsum(rows))
+    windows: list[Window] = []
+    first = 0
+    while first < count:
+        full_at = int(np.searchsorted(starts, starts[first] + target_rows(epoch, len(windows), config)))
+        stop = end_slot(first, min(full_at, count), count)
+        block_rows, block_checksums = rows[first:stop].tolist(), checksums[first:stop].tolist()
+        windows.append(Window(epoch, len(windows), first, int(starts[first]), block_rows, block_checksums, Counter()))
+        first = stop
+    return windows
+
+
+class Ledger:
+    """One file per window, named by its first row. Finding any row takes one listing and one read."""
+
+    def __init__(self, directory: Path, writable: bool) -> None:
+        self._directory = directory
+        self._writable = writable
+        names = os.listdir(directory) if directory.is_dir() else []
+        self._first_rows = sorted(int(name.removesuffix(".json")) for name in names if name[0].isdigit())
+        self._windows: dict[int, Window] = {}
+
+    def last_starting_by(self, row: int) -> Window | None:
+        found = bisect.bisect_right(self._first_rows, row)
+        if not found:
+            return None
+        first_row = self._first_rows[found - 1]
+        if first_row not in self._windows:
+            if not self._path(first_row).exists():  # A ledger in the cache can vanish, and is then made anew.
+                del self._first_rows[found - 1]
+                return self.last_starting_by(row)
+            document = read_document(self._path(first_row), LEDGER_VERSION)
+            self._windows[first_row] = Window(**document | {"tally": Counter(document["tally"])})
+        return self._windows[first_row]
+
+    def add(self, window: Window) -> None:
+        bisect.insort(self._first_rows, window.first_row)
+        self._windows[window.first_row] = window
+        if self._writable and not self._path(window.first_row).exists():
+            document = {field.name: getattr(window, field.name) for field in dataclasses.fields(window)}
+            write_document(self._path(window.first_row), LEDGER_VERSION, document)
+
+    def _path(self, first_row: int) -> Path:
+        return self._directory / f"{first_row:015d}.json"

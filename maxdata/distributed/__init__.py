@@ -1,0 +1,1 @@
+"""Hosts, devices, and the iterators that put batches on them."""

@@ -1,0 +1,35 @@
+"""Terminal output: progress on standard output, notices and errors on standard error."""
+
+import logging
+import re
+import sys
+
+logger = logging.getLogger("maxdata")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PREFIXES = {logging.WARNING: "notice: ", logging.ERROR: "error: "}
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a file name or a record cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Terminal(logging.Handler):
+    def __init__(self, host: int, stdout_is_data: bool) -> None:
+        super().__init__()
+        self._host_prefix = f"[host {host}] " if host else ""
+        self._stdout_is_data = stdout_is_data
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up on each call, because the progress bar swaps the streams.
+        stream = sys.stderr if self._stdout_is_data or record.levelno >= logging.WARNING else sys.stdout
+        stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{printable(record.getMessage())}\n")
+        stream.flush()
+
+
+def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:
+    """Host 0 speaks for the job; the others print only their errors."""
+    logger.handlers = [_Terminal(host, stdout_is_data)]
+    logger.propagate = False
+    logger.setLevel(logging.ERROR if host else logging.INFO)
