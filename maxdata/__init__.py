@@ -1,0 +1,36 @@
+"""Train language models with JAX straight from your files. docs/library.md describes these names."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from maxdata.config import Config, load_config
+    from maxdata.data.dataset import make_dataset
+    from maxdata.distributed.iterator import MultiHostDataLoadIterator, create_data_iterator
+    from maxdata.distributed.mesh import create_mesh
+    from maxdata.distributed.synthetic import BadSyntheticDataIterator, SyntheticDataIterator
+    from maxdata.errors import ConfigError, DataError
+
+__all__ = [
+    "BadSyntheticDataIterator",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "MultiHostDataLoadIterator",
+    "SyntheticDataIterator",
+    "create_data_iterator",
+    "create_mesh",
+    "load_config",
+    "make_dataset",
+]
+
+# Tried in this order on first use, the quickest first, so that reading a config does not load JAX.
+_MODULES = ("errors", "config", "data.dataset", "distributed.mesh", "distributed.iterator", "distributed.synthetic")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in (importlib.import_module(f"maxdata.{path}") for path in _MODULES):
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'maxdata' has no attribute {name!r}")

@@ -4,6 +4,8 @@ import logging
 import re
 import sys
 
+from maxdata.errors import Preempted
+
 logger = logging.getLogger("maxdata")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,3 +35,8 @@ def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:
     logger.handlers = [_Terminal(host, stdout_is_data)]
     logger.propagate = False
     logger.setLevel(logging.ERROR if host else logging.INFO)
+
+
+def report_failure(message: str, exit_status: int) -> None:
+    """Being preempted is no fault, so one host's notice is enough."""
+    logger.log(logging.WARNING if exit_status == Preempted.exit_status else logging.ERROR, message)

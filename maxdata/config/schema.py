@@ -14,6 +14,8 @@ from maxdata.config.sources import SourceConfig
 
 BYTE_TOKENIZER = "bytes"
 DEFAULT_STEPS = 300
+MESH_AXES = ("data", "fsdp", "tensor")
+BATCH_AXES = ("data", "fsdp")  # Devices along the tensor axis hold the same rows.
 
 Count = Annotated[int, Field(gt=0)]
 Index = Annotated[int, Field(ge=0)]

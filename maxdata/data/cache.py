@@ -56,7 +56,7 @@ class BlockCache:
 
     def request(self, path: Path, split: Split) -> None:
         """Has the block built in the background, unless it is there by then."""
-        if path not in self._builds and path not in self._open:
+        if path not in self._builds and path not in self._open and not path.exists():
             self._builds[path] = self._pool.submit(self._build_if_missing, path, split)
 
     def wait_for_turn(self, path: Path, slot: int) -> bool:
@@ -71,6 +71,7 @@ class BlockCache:
             if self._alone or time.monotonic() > deadline or self._closed.wait(_POLL_SECONDS):
                 self._alone = True
                 return False
+        self._alone = False
         return True
 
     def get(self, path: Path, split: Split) -> Block:

@@ -46,7 +46,9 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
         if not 0 <= host_index < host_count or self.batch_size % host_count:
             raise ConfigError(f"Cannot give host {host_index} of {host_count} an equal part of {self.batch_size} rows.")
         rows = self.batch_size // host_count
-        return self.with_share(HostShare([range(host_index * rows, (host_index + 1) * rows)], Turns(host_index, host_count)))
+        return self.with_share(
+            HostShare([range(host_index * rows, (host_index + 1) * rows)], Turns(host_index, host_count))
+        )
 
     def with_share(self, share: HostShare) -> "BatchDataset":
         return BatchDataset(self.corpus, self.batch_size, share, self.start)
@@ -148,6 +150,11 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
     def set_state(self, state: dict[str, Any]) -> None:
         self._stop_reading()
         self._position = Position.from_state(state)
+
+    def interrupt(self) -> None:
+        """From another thread, before `close`: gives up on the blocks that a `next` is waiting for."""
+        if reader := self._reader:
+            reader.close()
 
     def close(self) -> None:
         self._stop_reading()

@@ -32,7 +32,7 @@ def list_files(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Fi
     rest = os.path.relpath(pattern, root)
     matches = [rest] if os.path.lexists(pattern) else glob.glob(rest, root_dir=root, recursive=True)
     excluded = tuple(folder + os.sep for folder in own_folders if not root.is_relative_to(folder))
-    paths = set()
+    paths: set[str] = set()
     for match in matches:
         path = os.path.normpath(root / match)
         paths.update(_walk(path, excluded, ()) if os.path.isdir(path) else [path])

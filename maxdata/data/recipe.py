@@ -43,7 +43,8 @@ class Recipe:
     def build(self, split: Split) -> bytes:
         tally: Counter[str] = Counter()
         first_fault = None
-        contents, places = [], []
+        contents: list[Any] = []  # Texts, or arrays of ids.
+        places = []
         for file_index, records in enumerate(_read(split)):
             for record_index, record in enumerate(records):
                 try:
@@ -55,7 +56,7 @@ class Recipe:
                 contents.append(content)
                 places.append((file_index, record_index))
 
-        bodies = self.tokenizer.encode(contents) if self.tokenizer and contents else contents  # type: ignore[arg-type]
+        bodies = self.tokenizer.encode(contents) if self.tokenizer and contents else contents
         before, after = np.array(self.before, np.int32), np.array(self.after, np.int32)
         runs, index = [np.empty(0, np.int32)], []
         for content, body, place in zip(contents, bodies, places, strict=True):
@@ -104,7 +105,9 @@ class Recipe:
         runs = []
         for name, value in self._values(record):
             try:
-                ids = np.array(value.replace(",", " ").split(), np.int64) if isinstance(record, str) else np.array(value)
+                ids = (
+                    np.array(value.replace(",", " ").split(), np.int64) if isinstance(record, str) else np.array(value)
+                )
             except (ValueError, OverflowError):
                 ids = None
             if ids is None or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):

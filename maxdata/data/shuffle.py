@@ -51,10 +51,10 @@ def spread(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     Even indices go to one half of the range and odd ones to the other, by a coin toss, and so on within each
     half. So a window of splits is a stratified sample of the corpus, which matters when that is sorted by topic.
     """
-    rest = indices.astype(np.uint64)
+    rest: np.ndarray = indices.astype(np.uint64)
     low = np.zeros_like(rest)
-    width = np.full_like(rest, size)
-    coin = np.full_like(rest, key)
+    width: np.ndarray = np.full_like(rest, size)
+    coin: np.ndarray = np.full_like(rest, key)
     for _ in range((size - 1).bit_length()):
         odd = rest & 1
         half = (width + 1 - odd) >> 1

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import sys
 from collections import Counter
 
 import numpy as np
@@ -60,7 +59,7 @@ class Source:
         self.reach(rows)
         if not rows:
             return Counter()
-        return self._first_epoch_window(sys.maxsize if rows == self.epoch_rows else rows - 1).tally
+        return self._first_epoch_window(rows - 1).tally
 
     def locate(self, start: int, stop: int) -> list[Row]:
         self.reach(stop)

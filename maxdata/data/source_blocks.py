@@ -81,7 +81,9 @@ class SourceBlocks:
         traces = []
         for document, _, _ in plan.row(row):
             file, part = self._entry(split).split[block.document_files[document]]
-            traces.append((file.name, FORMATS[file.format].records_before(part) + int(block.document_records[document])))
+            traces.append(
+                (file.name, FORMATS[file.format].records_before(part) + int(block.document_records[document]))
+            )
         return traces
 
     def describe_fault(self, split: int) -> str:

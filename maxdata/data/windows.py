@@ -110,7 +110,7 @@ class Ledger:
                 del self._first_rows[found - 1]
                 return self.last_starting_by(row)
             document = read_document(self._path(first_row), LEDGER_VERSION)
-            self._windows[first_row] = Window(**document | {"tally": Counter(document["tally"])})
+            self._windows[first_row] = Window(tally=Counter(document.pop("tally")), **document)
         return self._windows[first_row]
 
     def add(self, window: Window) -> None:

@@ -13,7 +13,9 @@ __all__ = ["FORMATS", "BadRecord", "Format", "Part", "Record", "detect_format"]
 # Content is tried in this order, so the most tolerant format comes last.
 FORMATS: dict[str, Format] = {format.name: format for format in (ArrayRecord(), JsonLines(), Text())}
 
-_UNREAD_NAMES = re.compile(r"\.(gz|zstd?|bz2|xz|zip|tar|parquet|arrow|csv|tsv|tfrecords?|mds|bin|idx|list)(-\d[\w-]*)?$")
+_UNREAD_NAMES = re.compile(
+    r"\.(gz|zstd?|bz2|xz|zip|tar|parquet|arrow|csv|tsv|tfrecords?|mds|bin|idx|list)(-\d[\w-]*)?$"
+)
 
 
 def detect_format(path: str, file_type: str) -> str:

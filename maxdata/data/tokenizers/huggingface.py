@@ -1,6 +1,5 @@
 """Hugging Face's tokenizer.json, through either the 0.23 or the 1.0 interface of `tokenizers`."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class HuggingFaceTokenizer(Tokenizer):
         added = {token["content"]: token["id"] for token in description.get("added_tokens") or ()}
         self.vocab_size = max([*vocabulary.values(), *added.values()]) + 1
 
-        settings = functools.reduce(dict.__or__, map(orjson.loads, settings_json), {})
+        settings = {key: value for content in settings_json for key, value in orjson.loads(content).items()}
         self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
         self._encoder = Encoder(description)
 

@@ -1,0 +1,48 @@
+"""The maxdata command."""
+
+import argparse
+import importlib.metadata
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from maxdata.commands import inspect, launch, train
+from maxdata.errors import MaxdataError
+from maxdata.log import log_to_terminal, report_failure
+from maxdata.processes import join_launcher
+
+COMMANDS = {"train": train, "inspect": inspect, "launch": launch}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = sys.argv[1:] if argv is None else argv
+    name = _parse_command(argv[:1])
+    command = COMMANDS[name]
+    parser = argparse.ArgumentParser(
+        f"maxdata {name}", description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    command.add_arguments(parser)
+    arguments = parser.parse_intermixed_args(argv[1:]) if command is not launch else parser.parse_args(argv[1:])
+    launched = join_launcher()
+    log_to_terminal(launched.host if launched else 0, stdout_is_data=command is inspect)
+    try:
+        sys.exit(command.run(arguments))
+    except MaxdataError as error:
+        report_failure(str(error), error.exit_status)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # The reader, such as head, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _parse_command(argv: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser("maxdata", description="Train language models with JAX, straight from your files.")
+    parser.add_argument("--version", action="version", version=f"maxdata {importlib.metadata.version('maxdata')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        commands.add_parser(name, help=str(command.__doc__).splitlines()[0])
+    return str(parser.parse_args(argv).command)

@@ -1,0 +1,73 @@
+"""Run several real JAX processes on this machine, as the hosts of one job.
+
+maxdata launch --hosts 2 --devices-per-host 4 -- train base.yml steps=10
+maxdata launch --hosts 2 -- my_loop.py
+"""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.processes import Launch
+
+_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_GRACE_SECONDS = 30  # For the others to end by themselves after one host has failed.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--hosts", type=int, default=1, metavar="N", help="processes to start; default 1")
+    parser.add_argument("--devices-per-host", type=int, default=1, metavar="M", help="devices of each; default 1")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="-- and a subcommand or a .py file, with arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or min(arguments.hosts, arguments.devices_per_host) < 1:
+        raise ConfigError("Give a command and counts of 1 or more, as in: maxdata launch --hosts 2 -- train base.yml")
+    program = [sys.executable] if command[0].endswith(".py") else [sys.executable, "-m", "maxdata"]
+    coordinator = _free_loopback_address()
+    hosts: list[subprocess.Popen[bytes]] = []
+
+    def forward(number: int, _: object) -> None:
+        for host in hosts:
+            host.send_signal(number)
+
+    for number in _FORWARDED_SIGNALS:
+        signal.signal(number, forward)
+    for index in range(arguments.hosts):
+        launch = Launch(os.getpid(), coordinator, index, arguments.hosts, arguments.devices_per_host)
+        environment = os.environ | launch.environment() | {"JAX_NUM_CPU_DEVICES": str(launch.devices_per_host)}
+        hosts.append(subprocess.Popen([*program, *command], env=environment))
+    return _wait(hosts)
+
+
+def _wait(hosts: list[subprocess.Popen[bytes]]) -> int:
+    """The status of the first host to fail, or 0."""
+    first_failure, deadline = 0, float("inf")
+    while True:
+        codes = [host.poll() for host in hosts]
+        if not first_failure and any(codes):
+            first_failure = next(filter(None, codes))
+            # A host that was killed has told nobody, so there is nothing to wait for.
+            deadline = time.monotonic() + (_GRACE_SECONDS if first_failure > 0 else 0)
+        if None not in codes:
+            break
+        if time.monotonic() > deadline:
+            for host in hosts:
+                host.kill()
+        time.sleep(0.05)
+    if len(set(codes)) > 1:
+        logger.error(f"The hosts ended differently: {codes} (a negative number is a signal).")
+    return first_failure if first_failure >= 0 else 128 - first_failure
+
+
+def _free_loopback_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -1,0 +1,21 @@
+"""How the batch keys and the number of devices give the rows of a step."""
+
+from maxdata.config.schema import BatchConfig
+from maxdata.errors import ConfigError
+
+
+def rows_per_step(config: BatchConfig, devices: int) -> int:
+    if config.global_batch_size:
+        return config.global_batch_size
+    rows = whole_rows("per_device_batch_size", config.per_device_batch_size, devices)
+    return rows * config.gradient_accumulation_steps
+
+
+def whole_rows(key: str, rows_per_device: float, devices: int) -> int:
+    rows = int(rows_per_device * devices + 1e-9)  # 0.29 * 100 is just below 29.
+    if rows < 1:
+        raise ConfigError(
+            f"{key}={rows_per_device} on {devices} device(s) is less than one row.\n"
+            f"Raise it to {1 / devices:g} or more, or set global_batch_size."
+        )
+    return rows

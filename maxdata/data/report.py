@@ -1,0 +1,26 @@
+"""Says what a stream has used and left out so far."""
+
+import contextlib
+from collections.abc import Iterator
+
+from maxdata.data.corpus import Corpus
+from maxdata.data.stream import Position, Stream
+
+_LOSSES = {
+    "empty_records": "empty records skipped",
+    "bad_records": "bad records skipped",
+    "truncated_tokens": "tokens cut off by use_truncation",
+    "repaired_records": "records with unpaired surrogates replaced",
+}
+
+
+def describe_use(corpus: Corpus, position: Position) -> Iterator[str]:
+    """One line per source, from its ledger."""
+    with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+        for source, rows in zip(stream.sources, position.source_rows, strict=True):
+            tally = source.tally(rows)
+            facts = [f"{rows} rows ({rows / position.row:.1%} of all)"]
+            facts += [f"{rows / source.epoch_rows:.2f} epochs"] if source.epoch_rows else []
+            facts += [f"drawn from {tally['documents']} documents of {tally['tokens']} tokens"]
+            facts += [f"{tally[name]} {words}" for name, words in _LOSSES.items() if tally[name]]
+            yield f"Source {source.settings.name}: {', '.join(facts)}."

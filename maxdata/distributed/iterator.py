@@ -1,0 +1,115 @@
+"""Turns each host's NumPy batches into global jax.Arrays."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from maxdata.config import Config
+from maxdata.data.dataset import BatchDataset, make_dataset
+from maxdata.distributed import cluster
+from maxdata.distributed.layout import BatchLayout, host_places, places_by_device
+from maxdata.distributed.prefetch import LocalIterator
+
+
+class MultiHostDataLoadIterator:
+    """Yields batches of global arrays, each assembled one step ahead of its use.
+
+    From `make_dataset`'s dataset, each host reads only the rows that its devices hold. Any other Grain dataset or
+    iterable must yield this host's own rows, which are spread evenly over its devices. Then all hosts stop as soon as
+    one runs out; or, with `generate_padding_batch`, a host that has run out gives zeros for ever.
+
+    `local_iterator` yields the host's NumPy batches, and has `get_state` and `set_state` for checkpoints.
+    """
+
+    last_local_data: Any
+    _state_after_last_batch: Any
+
+    def __init__(
+        self,
+        dataloader: Iterable[Any],
+        global_mesh: Mesh,
+        generate_padding_batch: bool = False,
+        *,
+        layout: BatchLayout | None = None,
+    ) -> None:
+        if not hasattr(dataloader, "__iter__") and not hasattr(dataloader, "as_numpy_iterator"):
+            raise ValueError(f"dataloader must be a Grain dataset or another iterable, not {type(dataloader).__name__}")
+        if isinstance(dataloader, BatchDataset) and dataloader.share is None:
+            layout = layout or BatchLayout(global_mesh, dataloader.batch_size)
+            dataloader = dataloader.with_share(layout.host_share())
+        self.dataloader, self.global_mesh, self.generate_padding_batch = dataloader, global_mesh, generate_padding_batch
+        self.layout = layout
+        self._start()
+
+    def reset(self) -> None:
+        """Starts again from the first batch."""
+        self.close()
+        self._start()
+
+    def close(self) -> None:
+        """Ends the background thread and any workers."""
+        self.local_iterator.close()
+
+    def __iter__(self) -> Self:
+        """As in MaxText, a second loop starts over. A restored position stands until a batch has been taken."""
+        if self._state_after_last_batch == self.local_iterator.get_state():
+            self.reset()
+        return self
+
+    def __next__(self) -> Any:
+        fetched = self.local_iterator.fetch()
+        self._state_after_last_batch = self.local_iterator.get_state()
+        self.out_of_data = fetched is None
+        if fetched:
+            self.last_local_data = fetched.host_batch
+        can_go_on = bool(fetched) or (self.generate_padding_batch and self.last_local_data is not None)
+        # With a layout, all hosts follow one stream, and so end together without being asked.
+        if not (can_go_on if self.layout else all(cluster.exchange("the next batch", can_go_on))):
+            raise StopIteration
+        return fetched.global_batch if fetched else self._to_global(jax.tree.map(np.zeros_like, self.last_local_data))
+
+    def _start(self) -> None:
+        self._to_global = functools.partial(_to_global, self.global_mesh, self.layout)
+        self.local_iterator = LocalIterator(self.dataloader, self._to_global)
+        self.out_of_data = False
+        self.last_local_data = None
+        self._state_after_last_batch = None
+
+
+def create_data_iterator(config: Config, mesh: Mesh) -> MultiHostDataLoadIterator:
+    """The config's training stream on the mesh, for a loop of your own."""
+    layout = BatchLayout.from_config(config.batch, mesh)
+    return MultiHostDataLoadIterator(make_dataset(config, layout.rows), mesh, layout=layout)
+
+
+def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:
+    def assemble(path: Any, local: Any) -> jax.Array:
+        local = np.asarray(local)
+        if layout:
+            sharding, rows = layout.sharding, layout.loaded_rows
+        elif local.ndim and len(local) % len(mesh.local_devices) == 0:
+            sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+            rows = len(local) // len(mesh.local_devices) * mesh.size
+        else:
+            raise ValueError(
+                f"The rows of batch{jax.tree_util.keystr(path)}, of shape {local.shape}, cannot be split evenly over "
+                f"this host's {len(mesh.local_devices)} devices"
+            )
+        slices = _device_slices(sharding, rows)
+        shards = jax.device_put([local[held] for held in slices.values()], list(slices))
+        return jax.make_array_from_single_device_arrays((rows, *local.shape[1:]), sharding, shards)
+
+    return jax.tree.map_with_path(assemble, host_batch)
+
+
+@functools.lru_cache(maxsize=16)
+def _device_slices(sharding: NamedSharding, rows: int) -> dict[jax.Device, slice]:
+    """The part of the host's batch that goes to each of its devices."""
+    held_here = [place for run in host_places(sharding, rows) for place in run]
+    places = places_by_device(sharding, rows)
+    starts = {device: held_here.index(places[device].start) for device in sharding.mesh.local_devices}
+    return {device: slice(start, start + len(places[device])) for device, start in starts.items()}

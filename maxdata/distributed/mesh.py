@@ -1,0 +1,42 @@
+"""The device mesh, from the ici_* and dcn_* keys."""
+
+import math
+
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from maxdata.config import Config, MeshConfig
+from maxdata.config.schema import MESH_AXES
+from maxdata.distributed.runtime import find_devices, start_runtime
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+
+
+def create_mesh(config: Config) -> Mesh:
+    """A mesh with the axes data, fsdp and tensor over all hosts' devices. Joins the cluster first if need be."""
+    start_runtime(config.runtime)
+    devices = find_devices(config.runtime)
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    within = axis_sizes(config.mesh, "ici", len(devices) // slices, "devices" if slices == 1 else "devices per slice")
+    try:
+        if slices > 1:
+            across = axis_sizes(config.mesh, "dcn", slices, "slices")
+            return Mesh(mesh_utils.create_hybrid_device_mesh(within, across, devices), MESH_AXES)
+        for key, size in config.mesh:
+            if key.startswith("dcn") and size > 1:
+                logger.warning(f"{key}={size} has no effect, because all devices are in one slice.")
+        return Mesh(mesh_utils.create_device_mesh(within, devices), MESH_AXES)
+    except RuntimeError as error:  # How JAX says that a TPU's wiring cannot carry these axes.
+        raise ConfigError(f"The mesh {within} does not fit the devices: {error}") from None
+
+
+def axis_sizes(config: MeshConfig, family: str, total: int, unit: str) -> list[int]:
+    sizes = {key: getattr(config, key) for key in (f"{family}_{axis}_parallelism" for axis in MESH_AXES)}
+    free_axes = list(sizes.values()).count(-1)
+    fixed = abs(math.prod(sizes.values()))
+    if free_axes > 1 or total % fixed or (not free_axes and fixed != total):
+        raise ConfigError(
+            f"The mesh {' '.join(f'{key}={size}' for key, size in sizes.items())} does not fit {total} {unit}.\n"
+            f"The sizes must multiply to {total}. One of them, and no more, may be -1 to take what is left."
+        )
+    return [total // fixed if size == -1 else size for size in sizes.values()]

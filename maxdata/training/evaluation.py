@@ -1,0 +1,78 @@
+"""The loss on the evaluation files."""
+
+import dataclasses
+import itertools
+import math
+
+import jax
+
+from maxdata.config import BatchConfig, Config
+from maxdata.config.batch_size import whole_rows
+from maxdata.data.corpus import open_corpus
+from maxdata.data.dataset import BatchDataset
+from maxdata.distributed.iterator import MultiHostDataLoadIterator
+from maxdata.distributed.layout import BatchLayout
+from maxdata.distributed.synthetic import SyntheticDataIterator
+from maxdata.log import logger
+from maxdata.model.decoder import Weights
+from maxdata.training.history import Phase
+from maxdata.training.metrics import perplexity
+from maxdata.training.step import Programs
+
+
+def eval_layout(config: BatchConfig, phase: Phase, training: BatchLayout) -> BatchLayout:
+    """Sized by the devices that the run began with, so that `eval_steps` covers the same rows after a move."""
+    rows = -(-phase.batch_rows // config.gradient_accumulation_steps)
+    if config.eval_per_device_batch_size:
+        rows = whole_rows("eval_per_device_batch_size", config.eval_per_device_batch_size, phase.devices)
+    return dataclasses.replace(
+        training, rows=rows, microbatches=min(math.ceil(phase.devices / training.mesh.size), rows)
+    )
+
+
+class Evaluator:
+    def __init__(self, config: Config, programs: Programs, layout: BatchLayout) -> None:
+        self._config = config.evaluation
+        self._z_loss_multiplier = config.optimizer.z_loss_multiplier
+        self._step = programs.eval_step(layout)
+        self._most_batches = self._config.eval_steps if self._config.eval_steps > 0 else None
+        self._batches: MultiHostDataLoadIterator | SyntheticDataIterator
+        if config.data.dataset_type == "synthetic":
+            self._batches, self._most_batches = SyntheticDataIterator(config, layout.mesh, layout=layout), 1
+        else:
+            # Starting workers for each evaluation would take longer than reading without them.
+            data = config.data.model_copy(update={"grain_worker_count": 0})
+            dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory), layout.rows)
+            self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
+        next(self._batches)  # A mistake in these files shows now, not at the first evaluation.
+
+    def is_due(self, step: int) -> bool:
+        since_start = step - self._config.eval_start_step
+        return since_start >= 0 and since_start % self._config.eval_interval == 0
+
+    def __call__(self, params: Weights) -> dict[str, float]:
+        self._batches.reset()
+        results = []
+        for batch in itertools.islice(self._batches, self._most_batches):
+            results.append(self._step(params, batch))
+            jax.block_until_ready(results[-2:-1])  # Keeps the devices busy without piling up batches on them.
+        results = jax.device_get(results)
+        targets = sum(int(count) for _, count in results)
+        loss = sum(float(sums.cross_entropy) for sums, _ in results)
+        z_loss = self._z_loss_multiplier * sum(float(sums.squared_log_normaliser) for sums, _ in results)
+        return {
+            "eval/avg_loss": loss / targets,
+            "eval/avg_perplexity": perplexity(loss / targets),
+            "eval/total_loss": loss,
+            "eval/total_weights": targets,
+            "eval/avg_z_loss": z_loss / targets,
+        }
+
+    def has_reached_target(self, metrics: dict[str, float]) -> bool:
+        reached = 0 < metrics["eval/avg_loss"] <= self._config.target_eval_loss
+        if reached:
+            logger.info(f"The evaluation loss has reached target_eval_loss={self._config.target_eval_loss}.")
+        return reached
+
+    def close(self) -> None:
+        self._batches.close()

@@ -1,0 +1,83 @@
+"""Collects each step's metrics one step late, so that the devices never wait for the log."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from maxdata.data.digest import format_digest
+from maxdata.errors import MaxdataError
+from maxdata.training.sinks import Sink
+
+_MUST_BE_FINITE = ("learning/loss", "learning/raw_grad_norm", "learning/param_norm")
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pending:
+    step: int
+    metrics: dict[str, Any]
+    data_wait_seconds: float
+
+
+class Recorder:
+    def __init__(self, sinks: Sequence[Sink], tokens_per_device: float, flops_per_token: int) -> None:
+        """`tokens_per_device` is per step and includes padding, as in MaxText."""
+        self._sinks = sinks
+        self._tokens = tokens_per_device
+        self._teraflops = tokens_per_device * flops_per_token / 1e12
+        self._pending: _Pending | None = None
+        self._clock: float | None = None
+
+    def start_step(self) -> None:
+        """After a drain the clock starts anew, so that evaluations and saves do not count as step time."""
+        self._clock = self._clock or time.perf_counter()
+
+    def submit(self, step: int, metrics: dict[str, Any], data_wait_seconds: float) -> None:
+        """Takes a step that has just been dispatched, and records the one before."""
+        self._record_pending()
+        self._pending = _Pending(step, jax.copy_to_host_async(metrics), data_wait_seconds)
+
+    def drain(self) -> None:
+        """Waits for the last step. If this returns, its loss and weights are finite."""
+        self._record_pending()
+        self._clock = None
+
+    def write(self, step: int, metrics: dict[str, Any]) -> None:
+        for sink in self._sinks:
+            sink.write(step, metrics)
+
+    def flush(self) -> None:
+        for sink in self._sinks:
+            sink.flush()
+
+    def _record_pending(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        metrics = {name: value.tolist() for name, value in jax.device_get(pending.metrics).items()}
+        now = time.perf_counter()
+        seconds, self._clock = now - (self._clock or now), now
+        for name in _MUST_BE_FINITE:
+            if not math.isfinite(metrics[name]):
+                raise MaxdataError(
+                    f"{name} is {metrics[name]} at step {pending.step}, so the run stops. No checkpoint holds that "
+                    f"step.\nLower learning_rate, or look at the rows with: maxdata inspect --steps {pending.step}"
+                )
+        metrics |= {
+            "learning/perplexity": perplexity(metrics["learning/lm_loss"]),
+            "data/batch_digest": format_digest(metrics["data/batch_digest"]),
+            "perf/step_time_seconds": seconds,
+            "perf/data_wait_seconds": pending.data_wait_seconds,
+            "perf/per_device_tokens": self._tokens,
+            "perf/per_device_tokens_per_sec": self._tokens / seconds,
+            "perf/per_device_tflops": self._teraflops,
+            "perf/per_device_tflops_per_sec": self._teraflops / seconds,
+        }
+        self.write(pending.step, metrics)

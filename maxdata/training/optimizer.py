@@ -1,0 +1,74 @@
+"""AdamW with clipping, and its learning-rate schedule."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from maxdata.config import OptimizerConfig
+from maxdata.model.decoder import Weights
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Plain trees of arrays, so that checkpoints do not depend on how Optax or Flax nest theirs."""
+
+    step: jax.Array
+    params: Weights
+    mu: Weights
+    nu: Weights  # Always float32: in bfloat16, a decay close to 1 rounds to none.
+
+
+def initial_state(params: Weights, config: OptimizerConfig) -> TrainState:
+    mu, nu = optax.tree.zeros_like(params, config.mu_dtype), optax.tree.zeros_like(params, jnp.float32)
+    return TrainState(jnp.zeros((), jnp.int32), params, mu, nu)
+
+
+def learning_rate(step: jax.Array, config: OptimizerConfig, schedule_steps: int) -> jax.Array:
+    """MaxText's schedule: it reaches the final rate at its last step."""
+    peak = config.learning_rate
+    final = peak * config.learning_rate_final_fraction
+    warmup_steps = int(schedule_steps * config.warmup_steps_fraction)
+    decay_start = warmup_steps
+    if config.lr_schedule_type == "wsd":
+        decay_start = schedule_steps - int(schedule_steps * config.wsd_decay_steps_fraction)
+    decayed = jnp.clip((step - decay_start) / max(schedule_steps - 1 - decay_start, 1), 0, 1)
+    if config.lr_schedule_type == "cosine" or config.wsd_decay_style == "cosine":
+        decayed = (1 - jnp.cos(jnp.pi * decayed)) / 2
+    rate = jnp.where(step < warmup_steps, peak * step / max(warmup_steps, 1), peak + (final - peak) * decayed)
+    # Past a length that the user set, the rate is 0 as in MaxText. Past a run's first length, it stays as it was.
+    return jnp.where(step < schedule_steps, rate, 0) if config.learning_rate_schedule_steps > 0 else rate
+
+
+def weight_names(params: Weights) -> Weights:
+    return dict(jax.tree.map_with_path(lambda path, _: "/".join(entry.key for entry in path), params))
+
+
+def apply_gradients(
+    state: TrainState, gradients: Weights, config: OptimizerConfig, schedule_steps: int
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """`gradients` are float32, and so is the arithmetic, whatever the stored types."""
+    raw_norm = optax.tree.norm(gradients)
+    threshold = config.gradient_clipping_threshold
+    clipping = threshold / jnp.maximum(raw_norm, threshold) if threshold else jnp.ones(())
+    adam = optax.scale_by_adam(config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root)
+    moments = optax.ScaleByAdamState(state.step, optax.tree.cast(state.mu, jnp.float32), state.nu)
+    directions, moments = adam.update(optax.tree.scale(clipping, gradients), moments)
+    rate = learning_rate(state.step, config, schedule_steps)
+
+    def update(name: str, weight: jax.Array, direction: jax.Array) -> jax.Array:
+        decay = 0 if any(re.search(pattern, name) for pattern in config.adamw_mask) else config.adam_weight_decay
+        exact = weight.astype(jnp.float32)
+        return (exact - rate * (direction + decay * exact)).astype(weight.dtype)
+
+    params = jax.tree.map(update, weight_names(state.params), state.params, directions)
+    metrics = {
+        "learning/raw_grad_norm": raw_norm,
+        "learning/grad_norm": raw_norm * clipping,
+        "learning/param_norm": optax.tree.norm(optax.tree.cast(params, jnp.float32)),
+        "learning/current_learning_rate": rate,
+    }
+    return TrainState(state.step + 1, params, optax.tree.cast_like(moments.mu, state.mu), moments.nu), metrics

@@ -1,0 +1,123 @@
+"""What a run keeps on disk. docs/storage.md describes the formats."""
+
+import dataclasses
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from maxdata.config import Config, ModelConfig, to_yaml
+from maxdata.data.corpus import Corpus
+from maxdata.data.manifest import hold_to_manifest, write_manifest
+from maxdata.errors import ConfigError
+from maxdata.storage import publish, read_document, write_document, writing
+from maxdata.training.history import Phase
+
+HISTORY_VERSION = 1
+CHECKPOINT_VERSION = 1
+
+_SHAPE_KEYS = {
+    "vocab_size",
+    "base_emb_dim",
+    "base_num_query_heads",
+    "base_num_kv_heads",
+    "head_dim",
+    "base_mlp_dim",
+    "base_num_decoder_layers",
+    "mlp_activations",
+    "logits_via_embedding",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """All that a checkpoint holds besides arrays."""
+
+    steps_done: int
+    data_position: dict[str, Any]
+    data_digest: str  # Of the manifest; "synthetic" if there is none.
+    history: list[Phase]
+    schedule_steps: int
+    model: dict[str, Any]
+
+    def to_document(self) -> dict[str, Any]:
+        return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def read(cls, checkpoint: Path, model: ModelConfig) -> "Progress":
+        """Raises ConfigError if the checkpoint's weights do not fit the model."""
+        document = read_document(checkpoint / "progress" / "metadata", CHECKPOINT_VERSION)
+        saved, wanted = document["model"], model.model_dump(mode="json")
+        changes = [
+            f"{key} was {saved[key]} and is now {wanted[key]}"
+            for key in sorted(_SHAPE_KEYS)
+            if saved[key] != wanted[key]
+        ]
+        if changes:
+            raise ConfigError(
+                f"The checkpoint {checkpoint} is of another model: {'; '.join(changes)}.\n"
+                "Undo the change, or train from scratch under a new run_name."
+            )
+        return cls(history=[Phase(**phase) for phase in document.pop("history")], **document)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.manifest = path / "data" / "manifest.json"
+        self._ledgers = path / "data" / "ledger"
+        self._history = path / "history.json"
+
+    def newest_checkpoint(self) -> Path | None:
+        return _newest_in(self.checkpoints)
+
+    def adopt(self, corpus: Corpus) -> Corpus:
+        """The corpus as this run first saw it, with the run's own ledgers."""
+        return self.with_ledgers(hold_to_manifest(corpus, self.manifest))
+
+    def with_ledgers(self, corpus: Corpus) -> Corpus:
+        return dataclasses.replace(corpus, ledger_directory=self._ledgers)
+
+    def start_afresh(self, corpus: Corpus | None, parent: "RunFolder | None") -> None:
+        """Drops what an attempt without a checkpoint left. A branch takes over its parent's ledgers."""
+        with writing(self.path):
+            self._history.unlink(missing_ok=True)
+            self.manifest.unlink(missing_ok=True)
+            if self._ledgers.exists():
+                shutil.rmtree(self._ledgers)
+            if parent and parent._ledgers.exists():
+                shutil.copytree(parent._ledgers, self._ledgers, ignore=shutil.ignore_patterns(".*"))
+        if corpus:
+            write_manifest(corpus, self.manifest)
+
+    def record_launch(self, config: Config, history: list[Phase]) -> None:
+        publish(self.path / "config.yml", to_yaml(config).encode())
+        write_document(self._history, HISTORY_VERSION, {"phases": list(map(dataclasses.asdict, history))})
+
+    def read_history(self) -> list[Phase]:
+        if not self._history.exists():
+            return []
+        return [Phase(**phase) for phase in read_document(self._history, HISTORY_VERSION)["phases"]]
+
+
+def find_checkpoint(key: str, given: str) -> Path:
+    """Takes a step's folder or its `items`, or a run or `checkpoints` folder for the newest step."""
+    path = Path(given)
+    for step in (
+        path,
+        path.parent if path.name == "items" else None,
+        _newest_in(path),
+        _newest_in(path / "checkpoints"),
+    ):
+        if step and (step / "progress").is_dir():
+            return step
+    raise ConfigError(f"{key}: there is no maxdata checkpoint at {path}.\nGive a path like RUN/checkpoints/100/items.")
+
+
+def _newest_in(folder: Path) -> Path | None:
+    """Orbax gives a step's folder its bare number only when the save is complete."""
+    steps = [name for name in os.listdir(folder) if name.isdecimal()] if folder.is_dir() else []
+    return folder / max(steps, key=int) if steps else None
