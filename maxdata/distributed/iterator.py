@@ -46,9 +46,10 @@ class MultiHostDataLoadIterator:
         self._start()
 
     def reset(self) -> None:
-        """Starts again from the first batch."""
-        self.close()
-        self._start()
+        """Starts again from the first batch. A generator cannot, and goes on where it was."""
+        if self.local_iterator.can_restart:
+            self.close()
+            self._start()
 
     def close(self) -> None:
         """Ends the background thread and any workers."""

@@ -48,6 +48,7 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
         super().__init__()
         start = getattr(dataloader, "as_numpy_iterator", None) or dataloader.__iter__
         iterator = start()
+        self.can_restart = iterator is not dataloader
         self._iterator: Any = iterator if hasattr(iterator, "get_state") else _Counting(start, iterator)
         self._to_global = to_global
         self._state = self._iterator.get_state()
@@ -63,7 +64,9 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
     def fetch(self) -> Fetched | None:
         """The next batch in both forms, or None at the end."""
         self._assert_not_closed()
-        upcoming, self._upcoming = self._upcoming or self._thread.submit(self._fetch), None
+        self.start_prefetch()
+        upcoming, self._upcoming = self._upcoming, None
+        assert upcoming is not None
         fetched = upcoming.result()
         if fetched:
             self._state = fetched.state
@@ -71,7 +74,7 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
         return fetched
 
     def start_prefetch(self) -> None:
-        self._upcoming = self._upcoming or self._thread.submit(self._fetch)
+        self._upcoming = self._upcoming or self._thread.submit(_fetch, self._iterator, self._to_global)
 
     def get_state(self) -> Any:
         return self._state
@@ -83,16 +86,18 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._state = self._iterator.get_state()
 
     def close(self) -> None:
-        if isinstance(self._iterator, BatchIterator):
+        if self.can_restart and isinstance(self._iterator, BatchIterator):
             self._iterator.interrupt()
         self._thread.shutdown(cancel_futures=True)
-        if isinstance(self._iterator, grain.DatasetIterator):
+        if self.can_restart and isinstance(self._iterator, grain.DatasetIterator):  # Otherwise it is the caller's.
             self._iterator.close()
         super().close()
 
-    def _fetch(self) -> Fetched | None:
-        try:
-            batch = next(self._iterator)
-        except StopIteration:
-            return None
-        return Fetched(batch, self._to_global(batch), self._iterator.get_state())
+
+def _fetch(iterator: Any, to_global: Callable[[Any], Any]) -> Fetched | None:
+    """Not a method: the thread must not keep its owner alive, because dropping the owner joins the thread."""
+    try:
+        batch = next(iterator)
+    except StopIteration:
+        return None
+    return Fetched(batch, to_global(batch), iterator.get_state())

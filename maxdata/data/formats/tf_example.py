@@ -24,7 +24,7 @@ _MESSAGES: dict[str, list[tuple[str, Any, Any]]] = {
 
 
 @functools.cache
-def _example_class() -> Any:
+def example_class() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for message_name, fields in _MESSAGES.items():
         described = file.message_type.add(name=message_name)
@@ -59,7 +59,7 @@ class _Features(Mapping[str, Any]):
 
 def parse_example(payload: bytes) -> Record:
     try:
-        features = _Features(_example_class().FromString(payload))
+        features = _Features(example_class().FromString(payload))
     except message.DecodeError:
         features = None
     return features or BadRecord(f"it is not a tf.Example with features: {payload[:40]!r}")

@@ -1,0 +1,114 @@
+"""Mistakes, kills and signals."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import (
+    assert_same_run,
+    column,
+    metrics,
+    saved_steps,
+    sentences,
+    train,
+    train_command,
+    wait_until,
+    write_jsonl,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause", "fix"),
+    [
+        (["grain_train_files=absent/*"], "No file matches /", "Set grain_train_files"),
+        (["grain_train_files=empty.jsonl"], "empty.jsonl has nothing to train on", "Check the files"),
+        (["train_data_columns=body"], "no column 'body'. Its columns are 'text'", "train_data_columns"),
+        (["grain_train_files=bad.jsonl", "grain_worker_count=1"], "bad.jsonl, record 1 (line 2)", "on_bad_record=skip"),
+        (["ici_tensor_parallelism=3"], "does not fit 2 devices", "must multiply to 2"),
+        (["hardware=gpu"], "hardware=gpu, but JAX finds no such device", "hardware=cpu"),
+        (["grain_train_files=ids.jsonl", "tokenize_train_data=false", "vocab_size=9"], "record 1", "vocab_size"),
+    ],
+)
+def test_l5_a_mistake_exits_2_with_cause_and_fix_on_every_host_before_any_update(overrides, cause, fix):
+    write_jsonl("a.jsonl", ["a"])
+    write_jsonl("empty.jsonl", [])
+    write_jsonl("ids.jsonl", [[1, 2], [3, 9]])
+    Path("bad.jsonl").write_text('{"text": "a"}\n{"text": \n')
+    process = train("grain_train_files=a.jsonl", *overrides, hosts=2, status=2)
+    assert process.stderr.count(cause) == 2
+    assert process.stderr.count(fix) >= 2
+    assert "[host 1] error: " in process.stderr
+    assert "Traceback" not in process.stderr
+    assert "ended differently" not in process.stderr
+    assert "completed step" not in process.stdout
+
+
+def test_a_bad_record_in_mid_run_saves_first_and_can_then_be_skipped():
+    texts = sentences(100)
+    write_jsonl("a.jsonl", [*texts[:70], None, *texts[70:]])
+    settings = ["grain_train_files=a.jsonl", "enable_data_shuffling=false", "global_batch_size=8", "steps=40"]
+    settings += ["data_split_bytes=1000", "shuffle_window_tokens=1000"]
+    process = train(*settings, hosts=2, status=2)
+    assert process.stderr.count("a.jsonl, record 70") == 2
+    assert saved_steps()[-1] == metrics()[-1]["step"] > 5
+    assert "1 bad records skipped" in train(*settings, "on_bad_record=skip").stdout
+    train(*settings, "on_bad_record=skip", "run_name=unbroken")
+    assert_same_run(metrics(), metrics("out/unbroken"))
+
+
+def has_logged(steps):
+    return lambda: Path("out/run/metrics.jsonl").exists() and len(metrics()) >= steps
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
+    write_jsonl("a.jsonl", sentences(1500))
+    settings = ["grain_train_files=a.jsonl", "global_batch_size=8", "learning_rate_schedule_steps=60"]
+    settings += ["data_split_bytes=2000", "shuffle_window_tokens=2000", "grain_worker_count=2", "checkpoint_period=4"]
+    with subprocess.Popen(
+        train_command(*settings, "steps=60", "run_name=unbroken"), stdout=subprocess.DEVNULL
+    ) as other:
+        for steps, victim in [(10, "trainer"), (22, "launcher")]:
+            with subprocess.Popen(train_command(*settings, "steps=100000"), stdout=subprocess.DEVNULL) as launcher:
+                try:
+                    wait_until(has_logged(steps))
+                    family = psutil.Process(launcher.pid).children(recursive=True)
+                    assert len(family) >= 3  # The trainer and its two workers.
+                    os.kill(family[0].pid if victim == "trainer" else launcher.pid, signal.SIGKILL)
+                    assert launcher.wait() == (137 if victim == "trainer" else -9)
+                finally:
+                    launcher.kill()
+            wait_until(lambda family=family: not any(map(is_running, family)))
+    assert other.returncode == 0
+    with Path("out/run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "learn')
+    train(*settings, "steps=60")
+    assert_same_run(metrics(), metrics("out/unbroken"))
+    assert all(name.isdigit() for name in os.listdir("out/run/checkpoints"))
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_sigterm_to_the_launcher_saves_and_exits_143(hosts):
+    argv = train_command("dataset_type=synthetic", "steps=1000000", hosts=hosts)
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            wait_until(has_logged(3))
+            launcher.terminate()
+            _, errors = launcher.communicate(timeout=300)
+        finally:
+            launcher.kill()
+    assert launcher.returncode == 143
+    assert "ended differently" not in errors
+    assert column(metrics(), "step") == list(range(saved_steps()[-1] + 1))

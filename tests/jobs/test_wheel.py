@@ -1,0 +1,21 @@
+import os
+import sys
+import zipfile
+
+import pytest
+
+from helpers import TESTS, metrics, run
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_wheel_trains_base_yml_from_any_directory(tmp_path):
+    run([sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"], cwd=TESTS.parent)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall("installed")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed"), "JAX_NUM_CPU_DEVICES": "1"}
+    where = run([sys.executable, "-c", "import maxdata.config.loading as c; print(c.SHIPPED)"], env=environment)
+    assert where.stdout.strip() == str(tmp_path / "installed/maxdata/configs")
+    run([sys.executable, "-m", "maxdata.train", "base.yml", "steps=10", "monitor_goodput=false"], env=environment)
+    first, *_, last = metrics("maxdata_output/default")
+    assert last["learning/loss"] < first["learning/loss"] - 1

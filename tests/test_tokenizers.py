@@ -1,0 +1,135 @@
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import TESTS, WORDS, read_documents, run, sentences, write_jsonl, write_sentencepiece
+from maxdata import ConfigError, load_config
+from maxdata.data.tokenizers import load_tokenizer
+
+LLAMA_SETTINGS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "split_digits": True}
+TEXTS = [*sentences(30, seed=1), "<s> and </s> and <unk> and <0x41>", "  two  spaces ", "▁\t\0"]
+
+
+def tokenizer_at(path):
+    return load_tokenizer(load_config("base.yml", f"tokenizer_path={path}").data)
+
+
+def encode(tokenizer, texts):
+    return [ids.tolist() for ids in tokenizer.encode(texts)]
+
+
+def write_tokenizer_json(path):
+    """Asks for everything that would lose or add tokens. Returns a plain tokenizer with the same vocabulary."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(sentences(200), trainer)
+    plain = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.enable_truncation(5)
+    tokenizer.enable_padding(direction="left", length=64)
+    Path(path).parent.mkdir(exist_ok=True)
+    tokenizer.save(str(path))
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("options", "is_fast"),
+    [
+        (LLAMA_SETTINGS, True),
+        (LLAMA_SETTINGS | {"add_dummy_prefix": False}, True),
+        (LLAMA_SETTINGS | {"user_defined_symbols": ["of the"]}, False),
+        (LLAMA_SETTINGS | {"model_type": "unigram"}, False),
+        ({}, False),
+    ],
+)
+def test_sentencepiece_gives_the_references_ids(options, is_fast):
+    path = write_sentencepiece("any name.json", **options)
+    reference = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    assert (tokenizer_at(path).fast_encoder() is not None) == is_fast
+    expected = reference.encode(TEXTS, add_bos=True, add_eos=True)
+    assert read_documents(write_jsonl("a.jsonl", TEXTS), f"tokenizer_path={path}") == expected
+
+
+def test_the_fast_path_equals_the_reference_on_any_text():
+    path = write_sentencepiece("a.model", vocab_size=400, allow_whitespace_only_pieces=True, **LLAMA_SETTINGS)
+    reference = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    fast = tokenizer_at(path).fast_encoder()
+
+    @settings(max_examples=500)
+    @given(st.lists(st.one_of(st.text(), st.sampled_from([*WORDS, " ", "   ", "▁", "<s>"]))).map("".join))
+    def check(text):
+        assert fast([text])[0].tolist() == reference.encode(text)
+
+    check()
+
+
+def test_a_fast_path_that_disagrees_is_not_used(monkeypatch):
+    path = write_sentencepiece("a.model", **LLAMA_SETTINGS)
+    tokenizer = tokenizer_at(path)
+    fast = tokenizer.fast_encoder()
+    monkeypatch.setattr(tokenizer, "fast_encoder", lambda: lambda texts: [ids + 1 for ids in fast(texts)])
+    assert encode(tokenizer, TEXTS) == sentencepiece.SentencePieceProcessor(model_file=str(path)).encode(TEXTS)
+
+
+def test_tokenizer_json_loses_and_adds_nothing_and_text_is_never_a_special_token():
+    plain = write_tokenizer_json("named.model")
+    expected = [[1, *plain.encode(text).ids, 2] for text in TEXTS]
+    assert read_documents(write_jsonl("a.jsonl", TEXTS), "tokenizer_path=named.model") == expected
+    bare = read_documents("a.jsonl", "tokenizer_path=named.model", "add_bos=false", "add_eos=false")
+    assert bare == [ids[1:-1] for ids in expected]
+
+
+def test_a_folders_settings_name_the_special_tokens(caplog):
+    write_tokenizer_json("folder/tokenizer.json")
+    Path("folder/tokenizer_config.json").write_text('{"bos_token": null, "eos_token": {"content": "<pad>"}}')
+    tokenizer = pickle.loads(pickle.dumps(tokenizer_at("folder")))
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (None, 0, 300)
+    documents = read_documents(write_jsonl("a.jsonl", ["river"]), "tokenizer_path=folder")
+    assert documents == [[*encode(tokenizer, ["river"])[0], 0]]
+    assert "add_bos is on, but" in caplog.text
+
+
+@pytest.mark.parametrize("content", [None, b"", b"not a model", b"{}"])
+def test_a_missing_or_wrong_tokenizer_is_named(content, tmp_path):
+    if content is not None:
+        Path("tokenizer.llama2").write_bytes(content)
+    with pytest.raises(ConfigError, match=str(tmp_path / "tokenizer.llama2")):
+        tokenizer_at("tokenizer.llama2")
+
+
+def test_a_vocabulary_smaller_than_the_tokenizers_is_refused():
+    with pytest.raises(ConfigError, match="too small for the 258 ids"):
+        read_documents(write_jsonl("a.jsonl", ["a"]), "vocab_size=256")
+
+
+@pytest.mark.slow
+def test_a_hub_name():
+    tokenizer = tokenizer_at("gpt2")
+    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (50257, 50256, 50256)
+    assert encode(tokenizer, ["Hello world"]) == [[15496, 995]]
+
+
+@pytest.mark.slow
+def test_tokenizers_0_23_gives_the_same_ids(tmp_path):
+    run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=old", "tokenizers==0.23.*"])
+    write_tokenizer_json("tokenizer.json")
+    write_jsonl("a.jsonl", TEXTS)
+    for path in ("tokenizer.json", write_sentencepiece("a.model", **LLAMA_SETTINGS)):
+        script = (
+            "import helpers, tokenizers; assert tokenizers.__version__.startswith('0.23');"
+            f"print(helpers.read_documents('a.jsonl', 'tokenizer_path={path}', 'data_cache_dir=old_cache'))"
+        )
+        process = run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS}"})
+        assert json.loads(process.stdout) == read_documents("a.jsonl", f"tokenizer_path={path}")
