@@ -1,12 +1,12 @@
 import json
 import os
 import pickle
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import sentencepiece
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +15,7 @@ from maxdata import ConfigError, load_config
 from maxdata.data.tokenizers import load_tokenizer
 
 LLAMA_SETTINGS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "split_digits": True}
+MERGED = ["r", "i", "<", "s", "ri", "<s"]
 TEXTS = [*sentences(30, seed=1), "<s> and </s> and <unk> and <0x41>", "  two  spaces ", "▁\t\0"]
 
 
@@ -27,21 +28,46 @@ def encode(tokenizer, texts):
 
 
 def write_tokenizer_json(path):
-    """Asks for everything that would lose or add tokens. Returns a plain tokenizer with the same vocabulary."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=300, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
-    )
-    tokenizer.train_from_iterator(sentences(200), trainer)
-    plain = tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer.enable_truncation(5)
-    tokenizer.enable_padding(direction="left", length=64)
+    """Bytes, with "ri" and "<s" merged. It asks for everything that would lose or add tokens."""
+    specials = ["<pad>", "<s>", "</s>"]
+    pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *MERGED]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    description = {
+        "version": "1.0",
+        "added_tokens": [{"id": n, "content": name, "special": True, **flags} for n, name in enumerate(specials)],
+        "truncation": {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 64},
+            "direction": "Left",
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "<pad>",
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, first],
+            "pair": [first, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "model": {
+            "type": "BPE",
+            "vocab": {piece: n for n, piece in enumerate(pieces)},
+            "merges": [["r", "i"], ["<", "s"]],
+            "byte_fallback": True,
+            "dropout": 0.5,
+        },
+    }
     Path(path).parent.mkdir(exist_ok=True)
-    tokenizer.save(str(path))
-    return plain
+    Path(path).write_text(json.dumps(description))
+
+
+def tokenizer_json_ids(text):
+    pieces = re.findall("ri|<s|.", text, re.DOTALL)
+    runs = (
+        [259 + MERGED.index(piece)] if piece in MERGED else [3 + byte for byte in piece.encode()] for piece in pieces
+    )
+    return [token for ids in runs for token in ids]
 
 
 @pytest.mark.parametrize(
@@ -84,8 +110,8 @@ def test_a_fast_path_that_disagrees_is_not_used(monkeypatch):
 
 
 def test_tokenizer_json_loses_and_adds_nothing_and_text_is_never_a_special_token():
-    plain = write_tokenizer_json("named.model")
-    expected = [[1, *plain.encode(text).ids, 2] for text in TEXTS]
+    write_tokenizer_json("named.model")
+    expected = [[1, *tokenizer_json_ids(text), 2] for text in TEXTS]
     assert read_documents(write_jsonl("a.jsonl", TEXTS), "tokenizer_path=named.model") == expected
     bare = read_documents("a.jsonl", "tokenizer_path=named.model", "add_bos=false", "add_eos=false")
     assert bare == [ids[1:-1] for ids in expected]
@@ -95,7 +121,7 @@ def test_a_folders_settings_name_the_special_tokens(caplog):
     write_tokenizer_json("folder/tokenizer.json")
     Path("folder/tokenizer_config.json").write_text('{"bos_token": null, "eos_token": {"content": "<pad>"}}')
     tokenizer = pickle.loads(pickle.dumps(tokenizer_at("folder")))
-    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (None, 0, 300)
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (None, 0, 265)
     documents = read_documents(write_jsonl("a.jsonl", ["river"]), "tokenizer_path=folder")
     assert documents == [[*encode(tokenizer, ["river"])[0], 0]]
     assert "add_bos is on, but" in caplog.text
@@ -126,7 +152,8 @@ def test_tokenizers_0_23_gives_the_same_ids(tmp_path):
     run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=old", "tokenizers==0.23.*"])
     write_tokenizer_json("tokenizer.json")
     write_jsonl("a.jsonl", TEXTS)
-    for path in ("tokenizer.json", write_sentencepiece("a.model", **LLAMA_SETTINGS)):
+    published = ["gpt2", "HuggingFaceTB/SmolLM2-135M", "t5-small"]
+    for path in ("tokenizer.json", write_sentencepiece("a.model", **LLAMA_SETTINGS), *published):
         script = (
             "import helpers, tokenizers; assert tokenizers.__version__.startswith('0.23');"
             f"print(helpers.read_documents('a.jsonl', 'tokenizer_path={path}', 'data_cache_dir=old_cache'))"
