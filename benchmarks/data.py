@@ -98,20 +98,15 @@ def read_epoch(python: Path | str, side: str, overrides: list[str]) -> Epoch:
 
 
 def tune_maxtext(python: Path, label: str, overrides: list[str]) -> list[str]:
+    # Its other packers refuse ids that are longer than a row.
+    overrides = [*overrides, "grain_packing_type=concat_then_split"]
     cores = usable_cores()
     rates = {}
-    for workers, threads, buffer, packing in [
-        (0, 1, 1, "concat_then_split"),
-        (cores, 1, 1, "concat_then_split"),
-        (cores, 1, 8, "concat_then_split"),
-        (cores, 4, 8, "concat_then_split"),
-        (cores, 1, 8, "first_fit"),
-    ]:
+    for workers, threads, buffer in [(0, 1, 1), (0, 4, 1), (cores, 1, 8), (cores, 4, 8), (cores, 16, 8)]:
         settings = (
             f"grain_worker_count={workers}",
             f"grain_num_threads={threads}",
             f"grain_per_worker_buffer_size={buffer}",
-            f"grain_packing_type={packing}",
         )
         rates[settings] = read_epoch(python, "maxtext", [*overrides, *settings]).rate_after_start
         print(f"  MaxText, {label}, {' '.join(settings)}: {rates[settings] / 1e6:.2f}M tokens/s", flush=True)

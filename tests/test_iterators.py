@@ -20,7 +20,7 @@ from maxdata import (
     load_config,
     make_dataset,
 )
-from maxdata.data.gather import FIELDS
+from maxdata.data.gather import FIELDS, gather
 
 BATCHES = [{"x": np.arange(16).reshape(8, 2) + 100 * step} for step in range(5)]
 
@@ -97,6 +97,16 @@ def test_a_users_own_batches(mesh, dataloader):
 def test_a_generator_keeps_its_batches_when_a_loop_starts(mesh):
     iterator = MultiHostDataLoadIterator((batch for batch in BATCHES), mesh)
     assert_same(jax.device_get([next(iterator), *iterator]), BATCHES)
+
+
+def test_a_loader_may_refill_its_buffer(mesh):
+    def refilled():
+        buffer = gather([], 8, 16)["inputs"]  # Aligned, so that the devices could use it in place.
+        for step in range(5):
+            buffer[:] = step
+            yield buffer
+
+    assert [int(batch.max()) for batch in list(MultiHostDataLoadIterator(refilled(), mesh))] == [0, 1, 2, 3, 4]
 
 
 def test_padding_batches_follow_the_end_on_request(mesh):

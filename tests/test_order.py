@@ -134,7 +134,7 @@ def test_batches_of_a_corpus_sorted_by_topic_vary_almost_as_under_a_global_shuff
     for window in full:
         splits = windows.splits_in_slots(window.first_slot, window.end_slot, len(split_rows), 0, config)
         for start in range(window.first_row, window.end_row - 2048, 2048 * 8):
-            blocks, _ = window.locate(np.arange(start, start + 2048), config)
+            blocks, _ = window.locate(start, start + 2048, config)
             batch_shares.append(np.bincount(topic_of_split[splits[blocks]], minlength=topics) / 2048)
     ratio = ((np.array(batch_shares) - shares) ** 2).mean(axis=0).sum() / (shares * (1 - shares) / 2048).sum()
     print(f"variance ratio with {topics} topics: {ratio:.2f}")

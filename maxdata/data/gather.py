@@ -12,7 +12,7 @@ Batch = dict[str, np.ndarray]
 
 def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int) -> Batch:
     """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders."""
-    fields = np.empty((len(FIELDS), batch_rows, length), np.int32)
+    fields = _aligned_empty(len(FIELDS) * batch_rows * length).reshape(len(FIELDS), batch_rows, length)
     fields[:, len(rows) :] = PLACEHOLDER
     inputs, positions, segments, targets, target_positions, target_segments = (
         field[: len(rows)].reshape(-1) for field in fields
@@ -36,3 +36,9 @@ def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int) -
         segments[:] = np.repeat(np.array(segment_ids, np.int32), list(map(len, position_runs)))
         target_positions[:], target_segments[:] = positions, segments
     return dict(zip(FIELDS, fields, strict=True))
+
+
+def _aligned_empty(size: int) -> np.ndarray:
+    """XLA's CPU devices use memory that starts on a 64-byte boundary without copying it."""
+    memory = np.empty(size + 16, np.int32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:size]

@@ -15,7 +15,7 @@ from maxdata.errors import DataError
 _LOOK_AHEAD_PACE = 2  # The next window is built by the time that half of this one is used.
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(slots=True)
 class Row:
     """Where a row of the stream lies."""
 
@@ -68,7 +68,7 @@ class Source:
             epoch, row = divmod(start, self.epoch_rows) if self.epoch_rows else (0, start)
             window = self._enter(self._later_window(epoch, row) if epoch else self._first_epoch_window(row))
             count = min(stop - start, window.end_row - row)
-            blocks, rows = window.locate(np.arange(row, row + count), self._config)
+            blocks, rows = window.locate(row, row + count, self._config)
             located += [
                 Row(self, self._window_splits[block], epoch, window.checksums[block], index)
                 for block, index in zip(blocks.tolist(), rows.tolist(), strict=True)

@@ -73,13 +73,15 @@ class Stream:
     def locate(self, start: int, stop: int) -> list[Row]:
         """Rows `start` to `stop`, or as many of them as there are."""
         first, last = self.position(start).source_rows, self.position(stop).source_rows
+        if len(self.sources) == 1:
+            return self.sources[0].locate(first[0], last[0])
         by_source = [iter(source.locate(*span)) for source, *span in zip(self.sources, first, last, strict=True)]
         return [next(by_source[source]) for source in self._mixture.following(first, stop - start, self._limits())]
 
     def read(self, rows: Sequence[Row | None], batch_rows: int) -> Batch:
         """None gives a row of padding. Placeholders fill the batch up to `batch_rows`."""
-        for row in filter(None, rows):
-            row.source.blocks.request(row.split)  # After the loss of a cache, builds all at once.
+        for source, split in {(row.source, row.split) for row in rows if row}:
+            source.blocks.request(split)  # After the loss of a cache, builds all at once.
         return gather([row.pieces() if row else () for row in rows], batch_rows, self._config.max_target_length)
 
     def look_ahead(self, position: Position) -> None:

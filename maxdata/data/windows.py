@@ -19,6 +19,7 @@ from maxdata.storage import read_document, write_document
 
 LEDGER_VERSION = 1
 FIRST_WINDOW_TOKENS = 2**21
+_PERMUTED_AT_ONCE = 512  # So many rows cost NumPy little more than one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +44,24 @@ class Window:
     def end_row(self) -> int:
         return self.first_row + int(self.block_starts[-1])
 
-    def locate(self, rows: np.ndarray, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
-        """For rows of the epoch in this window: their blocks within it, and their rows within those."""
-        rows = rows - self.first_row
+    def locate(self, start: int, stop: int, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+        """For a run of the epoch's rows in this window: their blocks within it, and their rows within those."""
+        start, stop = start - self.first_row, stop - self.first_row
+        rows = np.arange(start, stop)
         if config.enable_data_shuffling:
             key = derive_key(config.data_shuffle_seed, "rows", self.epoch, self.index)
-            rows = permute(rows, self.end_row - self.first_row, key)
+            first = start - start % _PERMUTED_AT_ONCE
+            runs = [
+                _permuted_run(at, self.end_row - self.first_row, key) for at in range(first, stop, _PERMUTED_AT_ONCE)
+            ]
+            rows = np.concatenate(runs)[start - first : stop - first]
         blocks = np.searchsorted(self.block_starts, rows, side="right") - 1
         return blocks, rows - self.block_starts[blocks]
+
+
+@functools.lru_cache(maxsize=64)
+def _permuted_run(start: int, size: int, key: int) -> np.ndarray:
+    return permute(np.arange(start, min(start + _PERMUTED_AT_ONCE, size)), size, key)
 
 
 def splits_in_slots(start: int, stop: int, split_count: int, epoch: int, config: DataConfig) -> np.ndarray:

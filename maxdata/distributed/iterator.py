@@ -1,6 +1,7 @@
 """Turns each host's NumPy batches into global jax.Arrays."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -11,12 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxdata.config import Config
 from maxdata.data.dataset import BatchDataset, make_dataset
 from maxdata.distributed import cluster
-from maxdata.distributed.layout import BatchLayout, host_places, places_by_device
+from maxdata.distributed.layout import BatchLayout, host_places
 from maxdata.distributed.prefetch import LocalIterator
 
 
 class MultiHostDataLoadIterator:
-    """Yields batches of global arrays, each assembled one step ahead of its use.
+    """Yields batches of global arrays, each assembled ahead of its use.
 
     From `make_dataset`'s dataset, each host reads only the rows that its devices hold. Any other Grain dataset or
     iterable must yield this host's own rows, which are spread evenly over its devices. Then all hosts stop as soon as
@@ -89,7 +90,8 @@ def create_data_iterator(config: Config, mesh: Mesh) -> MultiHostDataLoadIterato
 
 def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:
     def assemble(path: Any, local: Any) -> jax.Array:
-        local = np.asarray(local)
+        # A device may go on using the memory, which a user's loader may fill again for its next batch.
+        local = local if layout else np.array(local)
         if layout:
             sharding, rows = layout.sharding, layout.loaded_rows
         elif local.ndim and len(local) % len(mesh.local_devices) == 0:
@@ -100,17 +102,18 @@ def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:
                 f"The rows of batch{jax.tree_util.keystr(path)}, of shape {local.shape}, cannot be split evenly over "
                 f"this host's {len(mesh.local_devices)} devices"
             )
-        slices = _device_slices(sharding, rows)
-        shards = jax.device_put([local[held] for held in slices.values()], list(slices))
-        return jax.make_array_from_single_device_arrays((rows, *local.shape[1:]), sharding, shards)
+        offsets = _host_offsets(sharding, rows)
+
+        def shard(index: Any) -> np.ndarray:
+            start, stop, _ = index[0].indices(rows)
+            return local[offsets[start] : offsets[start] + stop - start]
+
+        return jax.make_array_from_callback((rows, *local.shape[1:]), sharding, shard)
 
     return jax.tree.map_with_path(assemble, host_batch)
 
 
 @functools.lru_cache(maxsize=16)
-def _device_slices(sharding: NamedSharding, rows: int) -> dict[jax.Device, slice]:
-    """The part of the host's batch that goes to each of its devices."""
-    held_here = [place for run in host_places(sharding, rows) for place in run]
-    places = places_by_device(sharding, rows)
-    starts = {device: held_here.index(places[device].start) for device in sharding.mesh.local_devices}
-    return {device: slice(start, start + len(places[device])) for device, start in starts.items()}
+def _host_offsets(sharding: NamedSharding, rows: int) -> dict[int, int]:
+    """Where each of this host's places lies in its batch."""
+    return {place: offset for offset, place in enumerate(itertools.chain(*host_places(sharding, rows)))}

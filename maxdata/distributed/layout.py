@@ -1,6 +1,7 @@
 """Where a batch's rows lie in the global arrays, and which of them this host holds."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -27,25 +28,25 @@ class BatchLayout:
         rows = rows_per_step(config, mesh.size)
         return cls(mesh, rows, config.gradient_accumulation_steps, config.expansion_factor_real_data)
 
-    @property
+    @functools.cached_property
     def _axes(self) -> tuple[str, ...]:
         names = self.mesh.axis_names
         return tuple(axis for axis in names if axis in BATCH_AXES) or names  # A user's mesh may have other names.
 
-    @property
+    @functools.cached_property
     def sharding(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(self._axes))
 
-    @property
+    @functools.cached_property
     def shards(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self._axes)
 
-    @property
+    @functools.cached_property
     def computed_rows(self) -> int:
         """The places that go through the model: as many in each shard of each microbatch."""
         return _round_up(self.rows, self.shards * self.microbatches)
 
-    @property
+    @functools.cached_property
     def loaded_rows(self) -> int:
         return _round_up(math.ceil(self.computed_rows * max(self.expansion, 1)), self.shards)
 
