@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from maxdata.config import Config, load_config
     from maxdata.data.dataset import make_dataset
-    from maxdata.distributed.iterator import MultiHostDataLoadIterator, create_data_iterator
+    from maxdata.distributed.from_config import create_data_iterator
+    from maxdata.distributed.iterator import MultiHostDataLoadIterator
     from maxdata.distributed.mesh import create_mesh
     from maxdata.distributed.synthetic import BadSyntheticDataIterator, SyntheticDataIterator
     from maxdata.errors import ConfigError, DataError
@@ -25,7 +26,7 @@ __all__ = [
 ]
 
 # Tried in this order on first use, the quickest first, so that reading a config does not load JAX.
-_MODULES = ("errors", "config", "data.dataset", "distributed.mesh", "distributed.iterator", "distributed.synthetic")
+_MODULES = ("errors", "config", "data.dataset", "distributed.mesh", "distributed.synthetic", "distributed.from_config")
 
 
 def __getattr__(name: str) -> Any:

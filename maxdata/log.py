@@ -1,5 +1,6 @@
 """Terminal output: progress on standard output, notices and errors on standard error."""
 
+import io
 import logging
 import re
 import sys
@@ -32,6 +33,8 @@ class _Terminal(logging.Handler):
 
 def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:
     """Host 0 speaks for the job; the others print only their errors."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale cannot spell.
     logger.handlers = [_Terminal(host, stdout_is_data)]
     logger.propagate = False
     logger.setLevel(logging.ERROR if host else logging.INFO)

@@ -10,7 +10,7 @@ from typing import Any
 
 from maxdata.errors import DataError
 
-PARTIAL_SUFFIX = ".partial"
+_ATTEMPTS = 20
 
 
 @contextlib.contextmanager
@@ -25,20 +25,31 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def publish(path: Path, content: bytes, durable: bool = True) -> None:
+def publish(path: Path, content: bytes, durable: bool = True, overwrite: bool = True) -> None:
     """Writes atomically. Several processes may publish the same path at once."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(FileNotFoundError, FileExistsError):  # Someone is deleting the folder.
+                return _publish_once(path, content, durable, overwrite)
+        _publish_once(path, content, durable, overwrite)
+
+
+def _publish_once(path: Path, content: bytes, durable: bool, overwrite: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        if not overwrite:
+            with contextlib.suppress(OSError):  # It is there already, or this file system has no links.
+                os.link(partial, path)
+        if overwrite or not path.exists():
             partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_document(path: Path, version: int, document: dict[str, Any]) -> None:

@@ -81,6 +81,9 @@ def test_an_override_differs_from_the_model_only_on_request():
         (["dropout_rate=0.1"], "dropout_rate=0.1 asks for a MaxText feature"),
         (["quantization=int8"], "quantization=int8 asks for a MaxText feature"),
         (["dataset_type=tfds"], "dataset_type=tfds is a MaxText feature"),
+        (["dataset_path=gs://a", "dataset_name=c4/en:3.1.0"], "TFDS pipeline, which maxdata lacks"),
+        (["model_name=llama2-7b", "head_dim=64", "override_model_config=no"], "disagrees with model_name"),
+        ([f"run_name={'x' * 300}"], "too long"),
         (["model_name=gpt9"], "llama2-7b"),
         (["base_num_kv_heads=3"], "must divide"),
         (["adamw_mask=[(]"], "not a regular expression"),
@@ -106,7 +109,7 @@ def test_a_mistake_is_named(overrides, message):
         ("steps: [1", "not valid YAML"),
         ("- steps", "key: value"),
         ("base_config: other.yml", "circle"),
-        ("base_config: absent.yml", "absent.yml"),
+        ("base_config: absent/configs/base.yml", "no config /.*absent/configs/base.yml"),
         ("steps: &loop [*loop]", "too deeply"),
     ],
 )
@@ -133,7 +136,12 @@ def test_j3_a_repeated_key_gets_a_notice_only_if_its_value_differs(caplog):
 
 @pytest.mark.parametrize(
     ("argument", "status", "message"),
-    [("--help", 0, "per_device_batch_size=8"), ("stpes=1", 2, "Did you mean steps?"), ("steps=x", 2, "valid integer")],
+    [
+        ("--help", 0, "per_device_batch_size=8"),
+        ("stpes=1", 2, "Did you mean steps?"),
+        ("steps=x", 2, "valid integer"),
+        ("grain_file_type=parquet", 2, "arrayrecord, jsonl, text"),
+    ],
 )
 def test_j3_help_and_mistakes_come_before_jax_and_any_work(argument, status, message):
     process = run([sys.executable, "-X", "importtime", "-m", "maxdata.train", "base.yml", argument], status)
@@ -147,7 +155,7 @@ def test_j3_help_and_mistakes_come_before_jax_and_any_work(argument, status, mes
 
 def test_maxtext_keys_pass_when_they_ask_for_nothing(caplog):
     defaults = [f"{key}={json.dumps(value)}" for key, value in maxtext.lacking_keys().items()]
-    assert load_config("base.yml", *defaults, "monitor_goodput=false", "dataset_path=gs://a") == load_config()
+    assert load_config("base.yml", *defaults, "monitor_goodput=no", "grain_num_threads=3") == load_config()
     assert not caplog.text
     load_config("base.yml", "enable_checkpoint_cloud_logger=true")
     assert [message.split()[0] for message in caplog.messages] == ["enable_checkpoint_cloud_logger"]

@@ -93,14 +93,16 @@ def test_several_columns_are_joined_and_others_do_not_matter():
     assert read_documents("a.jsonl", "train_data_columns=[title,body]") == byte_ids(["A\nb", "C\nd"])
 
 
-def test_a_folder_is_read_without_hidden_files_side_files_and_our_own_output():
+def test_a_folder_is_read_without_hidden_files_side_files_and_our_own_output(caplog):
     write_jsonl("b/deep/a.jsonl", ["first"])
     write_jsonl("c.jsonl", ["second"])
     write_jsonl(".hidden/a.jsonl", ["hidden"])
     write_jsonl("maxdata_output/default/metrics.jsonl", ["ours"])
     Path("README.md").write_text("about")
     Path("b/loop").symlink_to("..")
-    assert read_documents(".") == byte_ids(["first", "second"])
+    assert read_documents(".") == read_documents("*") == byte_ids(["first", "second"])
+    assert "maxdata_output is left out" in caplog.text
+    assert read_documents("README.md") == byte_ids(["about"])
 
 
 @pytest.mark.parametrize(
@@ -130,9 +132,17 @@ def test_skipping_has_a_limit():
     with pytest.raises(DataError, match=r"150 records are bad.*max_bad_record_fraction"):
         read_documents("a.jsonl", "on_bad_record=skip")
     assert len(read_documents("a.jsonl", "on_bad_record=skip", "max_bad_record_fraction=0.5")) == 150
+    with pytest.raises(DataError, match="20 records are bad"):
+        read_documents(write_jsonl("b.jsonl", ["good", *[None] * 20]), "on_bad_record=skip")
 
 
-@pytest.mark.parametrize("wrong", [-1, 100, 2**40, 1.5, "7", None])
+def test_a_json_array_is_not_taken_for_bad_lines():
+    Path("a.json").write_text('[\n{"text": "a"},\n{"text": "b"}\n]')
+    with pytest.raises(DataError, match="is one JSON array"):
+        read_documents("a.json", "on_bad_record=skip")
+
+
+@pytest.mark.parametrize("wrong", [-1, 100, 2**40, 1.5, "7", None, True])
 def test_l5_an_id_outside_the_vocabulary_is_refused_with_file_and_record(wrong):
     write_jsonl("a.jsonl", [[0, 99], [1, 2], [3, wrong]])
     with pytest.raises(DataError, match=r"a\.jsonl, record 2"):

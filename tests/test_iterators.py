@@ -96,7 +96,32 @@ def test_a_users_own_batches(mesh, dataloader):
 
 def test_a_generator_keeps_its_batches_when_a_loop_starts(mesh):
     iterator = MultiHostDataLoadIterator((batch for batch in BATCHES), mesh)
-    assert_same(jax.device_get([next(iterator), *iterator]), BATCHES)
+    first = next(iterator)
+    iterator.local_iterator.set_state(iterator.local_iterator.get_state())
+    with pytest.raises(ValueError, match="cannot be rewound"):
+        iterator.local_iterator.set_state({"batches": 0})
+    assert_same(jax.device_get([first, next(iterator), *iterator]), BATCHES)
+
+
+def test_a_restored_position_stands_even_if_it_is_the_current_one(mesh):
+    iterator = MultiHostDataLoadIterator(BATCHES, mesh)
+    next(iterator)
+    iterator.local_iterator.set_state(iterator.local_iterator.get_state())
+    assert_same(jax.device_get(list(iterator)), BATCHES[1:])
+
+
+def test_a_loader_that_resets_itself_can_be_restored_and_looped_over_again(mesh):
+    class Loader:
+        def __iter__(self):
+            self.batches = iter(BATCHES)
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    iterator = MultiHostDataLoadIterator(Loader(), mesh)
+    iterator.local_iterator.set_state({"batches": 3})
+    assert_same(jax.device_get([[batch for batch in iterator] for _ in range(2)]), [BATCHES[3:], BATCHES])  # noqa: C416
 
 
 def test_a_loader_may_refill_its_buffer(mesh):
@@ -149,6 +174,7 @@ def test_synthetic_batches(mesh):
     config = load_config("base.yml", "dataset_type=synthetic", "max_target_length=32", "vocab_size=50")
     first, second = jax.device_get(list(itertools.islice(SyntheticDataIterator(config, mesh), 2)))
     assert_same(first, second)
+    assert_same(first, jax.device_get(next(create_data_iterator(config, mesh))))
     assert_same(first, jax.device_get(next(SyntheticDataIterator(config.batch, mesh))))
     assert {field: values.shape for field, values in first.items()} == dict.fromkeys(FIELDS, (64, 32))
     assert set(first["inputs"].flat) == set(range(50))

@@ -131,11 +131,13 @@ def test_schedules(overrides, rates):
 
 
 def test_other_hardware_keeps_the_batch_and_other_keys_change_it():
-    first = load_config("base.yml", "per_device_batch_size=2").batch
+    first = load_config("base.yml", "per_device_batch_size=2", "num_epoch=1")
     history = continue_history([], 0, 0, first, devices=8)
     assert continue_history(history, 10, 160, first, devices=3) == history
     assert [microbatches(history[-1], devices) for devices in (16, 8, 3, 1)] == [1, 1, 3, 8]
-    history = continue_history(history, 10, 150, first, devices=2)  # Step 9 was short.
-    history = continue_history(history, 12, 182, load_config("base.yml", "per_device_batch_size=3").batch, devices=2)
+    history = continue_history(
+        history, 10, 150, load_config("base.yml", "per_device_batch_size=2"), devices=2
+    )  # Step 9 was short.
+    history = continue_history(history, 12, 182, load_config("base.yml", "per_device_batch_size=3"), devices=2)
     expected = [range(128, 144), range(144, 150), range(150, 166), range(166, 182), range(182, 188)]
     assert [rows_of_step(history, step) for step in range(8, 13)] == expected

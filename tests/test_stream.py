@@ -264,6 +264,31 @@ def test_the_cache_can_be_deleted_at_any_time(documents):
             shutil.rmtree(CACHE, ignore_errors=True)
 
 
+def test_the_cache_can_be_deleted_while_a_block_is_published(documents, monkeypatch):
+    expected = read_rows(ids_config("data", "data_cache_dir=other"), 50)
+    folders = []
+
+    def make_and_lose_once(path, *arguments, **options):
+        os.makedirs(path, exist_ok=True)
+        if path not in folders:
+            folders.append(path)
+            shutil.rmtree(path, ignore_errors=True)
+
+    monkeypatch.setattr(Path, "mkdir", make_and_lose_once)
+    assert_same(read_rows(ids_config("data"), 50), expected)
+    assert len(folders) > 10
+
+
+def test_a_damaged_ledger_in_the_cache_is_made_anew(documents):
+    config = ids_config("data", "shuffle_window_tokens=500")
+    expected = read_rows(config, 400)
+    ledger = {path: path.read_bytes() for path in CACHE.glob("ledgers/*/*")}
+    for path in sorted(ledger)[::2]:
+        path.write_text("{")
+    assert_same(read_rows(config, 400), expected)
+    assert {path: path.read_bytes() for path in ledger} == ledger
+
+
 def test_an_unwritable_cache_is_named(documents):
     Path("taken").write_text("")
     with pytest.raises(DataError, match=r"(?s)taken.*data_cache_dir"):
@@ -322,3 +347,11 @@ def test_whatever_is_left_out_is_counted():
         "skipped, 1 bad records skipped, 21 tokens cut off by use_truncation, "
         "1 records with unpaired surrogates replaced."
     ]
+
+
+def test_records_after_the_last_row_are_counted_too():
+    write_jsonl("a.jsonl", [[1] * 17] * 3 + [[]] * 60)
+    settings = ["enable_data_shuffling=false", "data_split_bytes=60", "shuffle_window_tokens=16", "num_epoch=1"]
+    config = ids_config("a.jsonl", *settings)
+    assert len(read_rows(config)["inputs"]) == 3
+    assert "60 empty records" in next(describe_use(open_corpus(config.data), Position((3,))))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import TESTS, WORDS, read_documents, run, sentences, write_jsonl, write_sentencepiece
-from maxdata import ConfigError, load_config
+from maxdata import ConfigError, DataError, load_config
 from maxdata.data.tokenizers import load_tokenizer
 
 LLAMA_SETTINGS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "split_digits": True}
@@ -133,6 +133,13 @@ def test_a_missing_or_wrong_tokenizer_is_named(content, tmp_path):
         Path("tokenizer.llama2").write_bytes(content)
     with pytest.raises(ConfigError, match=str(tmp_path / "tokenizer.llama2")):
         tokenizer_at("tokenizer.llama2")
+
+
+def test_a_tokenizer_that_fails_on_a_text_is_named():
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "[UNK]"}
+    Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    with pytest.raises(DataError, match=r"(?s)Cannot tokenize .*a\.jsonl.*tokenizer_path"):
+        read_documents(write_jsonl("a.jsonl", ["b"]), "tokenizer_path=tokenizer.json")
 
 
 def test_a_vocabulary_smaller_than_the_tokenizers_is_refused():

@@ -3,6 +3,7 @@
 import argparse
 
 from maxdata.config import Config, load_config
+from maxdata.data.formats import check_file_type
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,4 +15,6 @@ def config_from(arguments: argparse.Namespace) -> Config:
     path, overrides = arguments.config or "base.yml", arguments.overrides
     if path.partition("=")[0].isidentifier() and "=" in path:  # The file was left out.
         path, overrides = "base.yml", [path, *overrides]
-    return load_config(path, *overrides)
+    config = load_config(path, *overrides)
+    check_file_type(config.data.grain_file_type)
+    return config

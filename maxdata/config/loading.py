@@ -28,6 +28,10 @@ class _Setting:
     origin: str
     folder: Path  # Where a relative path starts.
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.origin.startswith(str(SHIPPED))
+
 
 Settings = dict[str, _Setting]
 
@@ -53,10 +57,7 @@ def to_yaml(config: Config) -> str:
 
 def _find(name: str | os.PathLike[str], folder: Path, child: Path | None = None) -> Path:
     path = folder / os.path.expanduser(name)
-    candidates = [path, SHIPPED / name, SHIPPED / f"{name}.yml"]
-    if Path(name).parent.name == "configs" and Path(name).name == "base.yml":
-        candidates.append(SHIPPED / "base.yml")  # MaxText scripts spell it MaxText/configs/base.yml.
-    for candidate in candidates:
+    for candidate in (path, SHIPPED / name, SHIPPED / f"{name}.yml"):
         if candidate.exists() and not candidate.is_dir() and candidate.absolute() != child:
             return candidate.absolute()
     shipped = ", ".join(sorted(file.name for file in SHIPPED.glob("*.yml")))
@@ -111,7 +112,7 @@ def _read_model(settings: Settings, explicit: Settings) -> Settings:
     model = _read_with_parents(files[str(name)], ())
     may_differ = "override_model_config" in settings and canonical(settings["override_model_config"].raw)
     for key in sorted(model.keys() & settings.keys()):
-        if settings[key].origin.startswith(str(SHIPPED)) or canonical(settings[key].raw) == canonical(model[key].raw):
+        if settings[key].is_shipped or canonical(settings[key].raw) == canonical(model[key].raw):
             continue
         conflict = f"{_shown(key, settings[key])} disagrees with model_name={name}, which has {model[key].raw}."
         if may_differ:
@@ -150,11 +151,17 @@ def _validate(settings: Settings) -> Config:
             mistakes += [_explain(detail, settings) for detail in error.errors()]
     if mistakes:
         raise ConfigError("\n".join(dict.fromkeys(mistakes)))
-    return _check_across_sections(Config(**sections))
+    return _check_across_sections(Config(**sections), settings)
 
 
-def _check_across_sections(config: Config) -> Config:
+def _check_across_sections(config: Config, settings: Settings) -> Config:
     data = config.data
+    names_files = not settings["grain_train_files"].is_shipped or data.grain_train_mixture_config_path
+    for key in ("dataset_path", "dataset_name"):
+        if key in settings and canonical(settings[key].raw) and data.dataset_type == "grain" and not names_files:
+            raise ConfigError(f"{key} is for MaxText's TFDS pipeline, which maxdata lacks. Set grain_train_files.")
+    if 0 < config.batch.expansion_factor_real_data < 1:
+        logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
     if data.dataset_type == "grain" and not data.train_sources:
         raise ConfigError("grain_train_files is empty. Set it to a file, a folder or a glob.")
     if data.dataset_type == "grain" and config.evaluation.eval_interval > 0 and not data.eval_sources:

@@ -62,6 +62,10 @@ WITHOUT_EFFECT = (
     "grain_prefetch_buffer_size_eval",
     "grain_ram_budget_mb",
     "grain_worker_count_eval",
+    # Settings of features that are refused when switched on.
+    "dump_hlo_local_dir",
+    "dump_jaxpr_local_dir",
+    "prompt",
     # The last batch is always padded, the config is always saved, and dropout_rate must be 0.
     "generate_padding_batch_eval",
     "generate_padding_batch_train",
@@ -69,7 +73,13 @@ WITHOUT_EFFECT = (
     "enable_dropout",
 )
 
-_SUPERSEDED = {"grain_shuffle_buffer_size": "shuffle_window_tokens"}
+_SUPERSEDED = {
+    "grain_shuffle_buffer_size": "shuffle_window_tokens sets the reach of the shuffle",
+    **dict.fromkeys(
+        ("mesh_axes", "logical_axis_rules", "data_sharding", "input_data_sharding_logical_axes"),
+        "the ici_* and dcn_* keys alone decide the sharding",
+    ),
+}
 _EQUIVALENT_VALUES = {("grain_packing_type", "first_fit"): "best_fit"}
 _ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {"tokenizer_type": ("huggingface",), "decoder_block": ("mistral",)}
 _LACKING_VALUES = {
@@ -96,7 +106,7 @@ def check_foreign(key: str, raw: Raw) -> None:
         if value:
             logger.warning(f"{key} is on, but maxdata uses no Google Cloud service, so it has no effect.")
     elif key in _SUPERSEDED:
-        logger.warning(f"{key} has no effect; {_SUPERSEDED[key]} sets the reach of the shuffle.")
+        logger.warning(f"{key} has no effect; {_SUPERSEDED[key]}.")
     elif key not in WITHOUT_EFFECT:
         default = lacking_keys()[key]
         if value not in (canonical(default), *_ALSO_ACCEPTED.get(key, ())):

@@ -62,6 +62,8 @@ class RunConfig(Section):
     def _stays_inside_base(cls, name: str) -> str:
         if Path(name).is_absolute() or {"..", "data_cache"} & set(Path(name).parts) or not Path(name).parts:
             raise ValueError("it must name a folder inside base_output_directory, other than data_cache")
+        if any(len(part.encode(errors="replace")) > 255 for part in Path(name).parts):
+            raise ValueError("it is too long for a folder name")
         return name
 
     @property
@@ -167,7 +169,7 @@ class BatchConfig(_Rows):
     per_device_batch_size: Positive = key("Rows per device and microbatch; may be below 1.")
     gradient_accumulation_steps: Count = key("Microbatches per step.", 1)
     global_batch_size: Count | None = key("Rows per step in all. Overrides `per_device_batch_size`.", None)
-    expansion_factor_real_data: float = key("Above 1: only one host in so many reads data.", -1.0)
+    expansion_factor_real_data: float = key("Above 1: only one host in so many reads rows.", -1.0)
     eval_per_device_batch_size: NonNegative = key("Rows per device in evaluation. 0: as in training.", 0.0)
 
 
@@ -197,7 +199,7 @@ class DataConfig(_Rows):
     shuffle_window_tokens: Count = key("Size of a full shuffle window.", 2**30)
     data_split_bytes: Count = key("Size of the pieces into which files are cut.", 2**21)
     on_bad_record: Literal["error", "skip"] = key("Stop at a bad record, or skip and count it.", "error")
-    max_bad_record_fraction: Share = key("Stop anyway when more than 100 records and this share are bad.", 0.01)
+    max_bad_record_fraction: Share = key("The share of records that may be skipped, beyond a first few.", 0.01)
     data_cache_dir: str = key("Where blocks are kept. Unset: `data_cache` in `base_output_directory`.", "")
     grain_worker_count: CountOrOff = key("Loader processes per host. 0 or -1: threads of the trainer.", 0)
     grain_per_worker_buffer_size: Count = key("Batches that each worker keeps ready.", 1)

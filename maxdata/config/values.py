@@ -16,6 +16,11 @@ from maxdata.errors import ConfigError
 Raw = str | list[Any] | dict[str, Any]
 
 _NOTHING = {"", "none", "null", "~"}
+_MEANINGS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off"), False),
+    **dict.fromkeys((*_NOTHING, "{}")),
+}
 _MAX_VALUES = 100_000  # Aliases can make a small file expand without end.
 
 
@@ -100,5 +105,4 @@ def canonical(raw: Any) -> Any:
     try:
         return float(text)
     except ValueError:
-        words = {"true": True, "false": False, "{}": None} | dict.fromkeys(_NOTHING)
-        return words.get(text.lower(), text)
+        return _MEANINGS.get(text.lower(), text)

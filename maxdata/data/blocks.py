@@ -52,7 +52,7 @@ def encode_block(tokens: np.ndarray, index: np.ndarray, tally: Counter[str], fir
 
 
 class Block:
-    """A memory-mapped block. It stays readable if its file is deleted or replaced."""
+    """A memory-mapped block. On a local disk, it stays readable if its file is deleted or replaced."""
 
     def __init__(self, path: Path) -> None:
         try:

@@ -20,6 +20,7 @@ from maxdata.storage import publish
 
 _LEAST_PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.02
+_REBUILD_ATTEMPTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +92,8 @@ class BlockCache:
 
     def rebuild(self, path: Path, split: Split) -> Block:
         self._open.pop(path, None)
-        for _ in range(3):  # Someone may be deleting the cache right now.
-            self._pool.submit(self._build, path, split).result()
+        for _ in range(_REBUILD_ATTEMPTS):  # Someone may be deleting the cache right now.
+            self._pool.submit(self._build, path, split, overwrite=True).result()
             with contextlib.suppress(FileNotFoundError, DamagedBlock):
                 return self._open.setdefault(path, Block(path))
         raise DataError(f"{path} cannot be read back after it was written. Choose another data_cache_dir.")
@@ -108,12 +109,14 @@ class BlockCache:
     def _build_if_missing(self, path: Path, split: Split) -> bool:
         missing = not path.exists()
         if missing:
-            self._build(path, split)
+            # On NFS, replacing another builder's copy would pull it from under those who have mapped it.
+            self._build(path, split, overwrite=False)
         return missing
 
-    def _build(self, path: Path, split: Split) -> None:
+    def _build(self, path: Path, split: Split, overwrite: bool) -> None:
         started = time.monotonic()
-        publish(path, self._recipe.build(split), durable=False)  # Checksums catch what a power cut leaves.
+        # Not durable: checksums catch what a power cut leaves.
+        publish(path, self._recipe.build(split), durable=False, overwrite=overwrite)
         self._slowest_build_seconds = max(self._slowest_build_seconds, time.monotonic() - started)
 
 

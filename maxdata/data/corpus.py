@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.schema import BYTE_TOKENIZER
+from maxdata.data import blocks
 from maxdata.data.formats import detect_format
 from maxdata.data.listing import File, list_files
 from maxdata.data.recipe import Recipe
@@ -54,7 +55,7 @@ class Corpus:
         # Unlike a run's ledger, one in the cache must not outlive an edit or a change in what counts as an error.
         files = self.sources[source].files
         identity = [
-            [self.settings(), self.config.on_bad_record, self.config.max_bad_record_fraction],
+            [blocks.VERSION, self.settings(), self.config.on_bad_record, self.config.max_bad_record_fraction],
             [self.sources[source].root, *((file.name, file.size, file.modified_ns, file.format) for file in files)],
         ]
         return Path(self.config.data_cache_dir, "ledgers", hashlib.sha256(json.dumps(identity).encode()).hexdigest())
@@ -62,6 +63,8 @@ class Corpus:
 
 def open_corpus(config: DataConfig, role: Role = "train", output_directory: str | None = None) -> Corpus:
     """Lists the files and loads the tokenizer. Nothing under `output_directory` counts as data."""
+    if config.dataset_type == "synthetic":
+        raise ConfigError("dataset_type=synthetic has no files or documents. Use dataset_type=grain.")
     sources: Sequence[SourceConfig] = [source for source in config.train_sources if source.weight]
     if role == "eval":
         sources = [dataclasses.replace(source, weight=1.0) for source in config.eval_sources if source.weight]

@@ -16,7 +16,7 @@ from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.gather import Batch
 from maxdata.data.source import Row
 from maxdata.data.stream import Position, Stream
-from maxdata.errors import ConfigError, DataError, MaxdataError
+from maxdata.errors import ConfigError, MaxdataError
 from maxdata.log import logger
 from maxdata.processes import exit_with_parent, usable_cores
 
@@ -102,11 +102,7 @@ class _Reader:
         (worker, workers), hosts = _worker, self._share.turns
         turns = Turns(None if hosts.rank is None else hosts.rank * workers + worker, hosts.count * workers)
         stream = self._stream = Stream(self._corpus, turns, -(-usable_cores() // workers), hosts.rank == 0)
-        if stream.position(self._start.row) != self._start:
-            raise DataError(
-                f"The saved position ({list(self._start.source_rows)} rows by source) is not on this stream.\n"
-                "Set the sources and num_epoch back to what they were."
-            )
+        stream.check(self._start)
         return stream
 
     def close(self) -> None:
@@ -121,7 +117,14 @@ def _start_worker(parent_pid: int, index: int, count: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
 
 
-class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
+class ClosingIterator(grain.DatasetIterator):  # type: ignore[misc]
+    def __del__(self) -> None:
+        # At exit the threads have been joined, and the modules that closing needs are half gone.
+        if sys is not None and not sys.is_finalizing():
+            super().__del__()
+
+
+class BatchIterator(ClosingIterator):
     """Its state is a position in rows, so it can be restored with any batch size, hosts and workers."""
 
     def __init__(self, dataset: BatchDataset) -> None:

@@ -35,7 +35,11 @@ def list_files(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Fi
     paths: set[str] = set()
     for match in matches:
         path = os.path.normpath(root / match)
-        paths.update(_walk(path, excluded, ()) if os.path.isdir(path) else [path])
+        ancestors = () if path == str(root) else (os.path.realpath(root),)
+        paths.update(_walk(path, excluded, ancestors) if os.path.isdir(path) else [path])
+    for path in sorted(path for path in paths - {pattern} if _SIDE_FILES.fullmatch(os.path.basename(path))):
+        logger.warning(f"{path} is left out, because it describes the data.")
+        paths.remove(path)
     prefix = os.path.join(root, "")
     files = [_describe(path, path.removeprefix(prefix)) for path in sorted(paths) if not path.startswith(excluded)]
     return str(root), files
@@ -43,6 +47,8 @@ def list_files(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Fi
 
 def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) -> Iterator[str]:
     real = os.path.realpath(folder)
+    if folder + os.sep in excluded:
+        logger.warning(f"{folder} is left out of the data, because maxdata writes there.")
     if real in ancestors or (folder + os.sep).startswith(excluded):
         return
     with os.scandir(folder) as entries:
@@ -50,8 +56,6 @@ def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) ->
     for entry in visible:
         if entry.is_dir():
             yield from _walk(entry.path, excluded, (*ancestors, real))
-        elif _SIDE_FILES.fullmatch(entry.name):
-            logger.warning(f"{entry.path} is left out, because it describes the data.")
         else:
             yield entry.path
 

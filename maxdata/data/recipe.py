@@ -9,7 +9,7 @@ import numpy as np
 
 from maxdata.data.blocks import Fault, encode_block
 from maxdata.data.formats import FORMATS, BadRecord, Record
-from maxdata.data.splits import Split
+from maxdata.data.splits import Split, name_files
 from maxdata.data.tokenizers import Tokenizer
 from maxdata.errors import DataError
 
@@ -56,7 +56,7 @@ class Recipe:
                 contents.append(content)
                 places.append((file_index, record_index))
 
-        bodies = self.tokenizer.encode(contents) if self.tokenizer and contents else contents
+        bodies = _encode(self.tokenizer, contents, split) if self.tokenizer and contents else contents
         before, after = np.array(self.before, np.int32), np.array(self.after, np.int32)
         runs, index = [np.empty(0, np.int32)], []
         for content, body, place in zip(contents, bodies, places, strict=True):
@@ -104,13 +104,8 @@ class Recipe:
     def _ids(self, record: Record) -> np.ndarray:
         runs = []
         for name, value in self._values(record):
-            try:
-                ids = (
-                    np.array(value.replace(",", " ").split(), np.int64) if isinstance(record, str) else np.array(value)
-                )
-            except (ValueError, OverflowError):
-                ids = None
-            if ids is None or ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            ids = _as_ids(value, is_whole_file=isinstance(record, str))
+            if ids is None:
                 hint = f"; for text, set tokenize_{self.role}_data=true" if isinstance(value, str | bytes) else ""
                 raise _Unusable(f"{name} holds {_excerpt(value)}, not a list of token ids{hint}")
             limit = self.vocab_size or _ID_LIMIT
@@ -132,6 +127,23 @@ def _read(split: Split) -> list[list[Record]]:
         if size != file.size:
             raise DataError(f"{part.path} changed from {file.size} to {size} bytes while in use. Put it back.")
     return parts
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str], split: Split) -> list[np.ndarray]:
+    try:
+        return tokenizer.encode(texts)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise DataError(f"Cannot tokenize {name_files(split)}: {error}\nCheck tokenizer_path.") from None
+
+
+def _as_ids(value: Any, is_whole_file: bool) -> np.ndarray | None:
+    try:
+        ids = np.array(value.replace(",", " ").split(), np.int64) if is_whole_file else np.array(value)
+    except (ValueError, OverflowError):
+        return None
+    # Among integers, NumPy takes true and false for 1 and 0.
+    has_switches = isinstance(value, list) and bool in map(type, value)
+    return ids if ids.ndim == 1 and not has_switches and (ids.dtype.kind in "iu" or not len(ids)) else None
 
 
 def _excerpt(value: Any) -> str:

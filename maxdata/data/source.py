@@ -59,7 +59,9 @@ class Source:
         self.reach(rows)
         if not rows:
             return Counter()
-        return self._first_epoch_window(rows - 1).tally
+        window = self._first_epoch_window(rows - 1)
+        following = self._ledger.last_starting_by(rows)
+        return following.tally if following and following.end_row <= rows else window.tally  # The last may be empty.
 
     def locate(self, start: int, stop: int) -> list[Row]:
         self.reach(stop)

@@ -12,7 +12,7 @@ from maxdata.data.cache import BlockCache
 from maxdata.data.formats import FORMATS
 from maxdata.data.packing import Plan, plan_rows
 from maxdata.data.shuffle import derive_key, permutation
-from maxdata.data.splits import Split, Splits
+from maxdata.data.splits import Split, Splits, name_files
 from maxdata.errors import DataError
 
 
@@ -50,9 +50,8 @@ class SourceBlocks:
         entry = self._entry(split)
         block = self._cache.get(entry.path, entry.split)
         if checksum is not None and block.checksum != checksum:
-            names = ", ".join(part.path for _, part in entry.split[:3]) + (", ..." if len(entry.split) > 3 else "")
             raise DataError(
-                f"The contents of {names} no longer give the tokens that this run has used.\n"
+                f"The contents of {name_files(entry.split)} no longer give the tokens that this run has used.\n"
                 "Put the old file back, or start a new run_name with load_parameters_path to keep the weights."
             )
         if entry.plan is None or entry.plan_epoch != epoch:

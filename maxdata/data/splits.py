@@ -12,6 +12,10 @@ _MAX_FILES_IN_SPLIT = 1024  # Opening files, not reading them, is what small one
 Split = list[tuple[File, Part]]
 
 
+def name_files(split: Split) -> str:
+    return ", ".join(part.path for _, part in split[:3]) + (f" and {len(split) - 3} more" if len(split) > 3 else "")
+
+
 class Splits:
     """Large files are cut into equal parts; neighbouring small ones are grouped. Memory grows with files only."""
 

@@ -13,6 +13,7 @@ from maxdata.data.source import Row, Source
 from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.splits import Splits
 from maxdata.data.windows import Ledger
+from maxdata.errors import DataError
 from maxdata.processes import usable_cores
 from maxdata.storage import without_version
 
@@ -50,7 +51,7 @@ class Stream:
             Source(
                 source.settings,
                 SourceBlocks(Splits(source.root, source.files, config.data_split_bytes), self._cache, config),
-                Ledger(corpus.ledger_of(index), writes_ledger),
+                Ledger(corpus.ledger_of(index), writes_ledger, is_in_cache=corpus.ledger_directory is None),
                 config,
             )
             for index, source in enumerate(corpus.sources)
@@ -65,6 +66,14 @@ class Stream:
                 source.reach(max(count, 1))  # Even a source of tiny weight shows its faults at the start.
             if self._limits() == limits:
                 return Position(tuple(counts))
+
+    def check(self, position: Position) -> None:
+        """In a mixture, another num_epoch can change rows that are already past."""
+        if self.position(position.row) != position:
+            raise DataError(
+                f"The saved position ({list(position.source_rows)} rows by source) is not on this stream.\n"
+                "Set the sources and num_epoch back to what they were."
+            )
 
     def count_rows(self) -> int:
         """The length of a stream that ends. This tokenizes everything."""

@@ -8,7 +8,6 @@ from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.windows import Window, end_slot, splits_in_slots, target_rows
 from maxdata.errors import DataError
 
-_BAD_RECORDS_ALWAYS_ALLOWED = 100  # In a few records a share means little.
 _GUESSED_BYTES_PER_TOKEN = 4
 
 
@@ -92,7 +91,8 @@ class Survey:
             return False
         bad = self._tally["bad_records"]
         records = bad + self._tally["documents"] + self._tally["empty_records"]
-        allowed = max(_BAD_RECORDS_ALWAYS_ALLOWED, self._config.max_bad_record_fraction * records)
+        first_few = min(max(records // 2, 10), 100)  # Among few records, a small share means little.
+        allowed = max(first_few, self._config.max_bad_record_fraction * records)
         return self._config.on_bad_record == "error" or bad > allowed
 
     def _check_bad_records(self) -> None:

@@ -7,7 +7,7 @@ rows are shuffled together. Where windows end is part of the stored row order.
 import bisect
 import dataclasses
 import functools
-import os
+import glob
 from collections import Counter
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from maxdata.config import DataConfig
 from maxdata.data.shuffle import derive_key, permute, spread
+from maxdata.errors import DataError
 from maxdata.storage import read_document, write_document
 
 LEDGER_VERSION = 1
@@ -104,11 +105,12 @@ def cut_epoch(epoch: int, split_rows: np.ndarray, split_checksums: np.ndarray, c
 class Ledger:
     """One file per window, named by its first row. Finding any row takes one listing and one read."""
 
-    def __init__(self, directory: Path, writable: bool) -> None:
+    def __init__(self, directory: Path, writable: bool, is_in_cache: bool) -> None:
         self._directory = directory
         self._writable = writable
-        names = os.listdir(directory) if directory.is_dir() else []
-        self._first_rows = sorted(int(name.removesuffix(".json")) for name in names if name[0].isdigit())
+        self._is_in_cache = is_in_cache
+        names = glob.glob("[0-9]*.json", root_dir=directory)
+        self._first_rows = sorted(int(name.removesuffix(".json")) for name in names)
         self._windows: dict[int, Window] = {}
 
     def last_starting_by(self, row: int) -> Window | None:
@@ -117,10 +119,14 @@ class Ledger:
             return None
         first_row = self._first_rows[found - 1]
         if first_row not in self._windows:
-            if not self._path(first_row).exists():  # A ledger in the cache can vanish, and is then made anew.
+            try:
+                document = read_document(self._path(first_row), LEDGER_VERSION)
+            except DataError:
+                if not self._is_in_cache:
+                    raise
+                self._path(first_row).unlink(missing_ok=True)  # It is made anew, like all else in the cache.
                 del self._first_rows[found - 1]
                 return self.last_starting_by(row)
-            document = read_document(self._path(first_row), LEDGER_VERSION)
             self._windows[first_row] = Window(tally=Counter(document.pop("tally")), **document)
         return self._windows[first_row]
 

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxdata.config import Config
-from maxdata.data.dataset import BatchDataset, make_dataset
+from maxdata.data.dataset import BatchDataset
 from maxdata.distributed import cluster
 from maxdata.distributed.layout import BatchLayout, host_places
 from maxdata.distributed.prefetch import LocalIterator
@@ -27,18 +26,20 @@ class MultiHostDataLoadIterator:
     """
 
     last_local_data: Any
-    _state_after_last_batch: Any
 
     def __init__(
         self,
         dataloader: Iterable[Any],
         global_mesh: Mesh,
         generate_padding_batch: bool = False,
+        expansion_loading_factor_for_grain: float = -1,
         *,
         layout: BatchLayout | None = None,
     ) -> None:
         if not hasattr(dataloader, "__iter__") and not hasattr(dataloader, "as_numpy_iterator"):
             raise ValueError(f"dataloader must be a Grain dataset or another iterable, not {type(dataloader).__name__}")
+        if expansion_loading_factor_for_grain > 1:
+            raise ValueError("expansion_loading_factor_for_grain is not supported; set expansion_factor_real_data")
         if isinstance(dataloader, BatchDataset) and dataloader.share is None:
             layout = layout or BatchLayout(global_mesh, dataloader.batch_size)
             dataloader = dataloader.with_share(layout.host_share())
@@ -47,8 +48,8 @@ class MultiHostDataLoadIterator:
         self._start()
 
     def reset(self) -> None:
-        """Starts again from the first batch. A generator cannot, and goes on where it was."""
-        if self.local_iterator.can_restart:
+        """Starts again from the first batch. A loader that is its own iterator can only once it has ended."""
+        if self.local_iterator.can_restart or self.out_of_data:
             self.close()
             self._start()
 
@@ -58,13 +59,12 @@ class MultiHostDataLoadIterator:
 
     def __iter__(self) -> Self:
         """As in MaxText, a second loop starts over. A restored position stands until a batch has been taken."""
-        if self._state_after_last_batch == self.local_iterator.get_state():
+        if self.local_iterator.has_advanced:
             self.reset()
         return self
 
     def __next__(self) -> Any:
         fetched = self.local_iterator.fetch()
-        self._state_after_last_batch = self.local_iterator.get_state()
         self.out_of_data = fetched is None
         if fetched:
             self.last_local_data = fetched.host_batch
@@ -79,13 +79,6 @@ class MultiHostDataLoadIterator:
         self.local_iterator = LocalIterator(self.dataloader, self._to_global)
         self.out_of_data = False
         self.last_local_data = None
-        self._state_after_last_batch = None
-
-
-def create_data_iterator(config: Config, mesh: Mesh) -> MultiHostDataLoadIterator:
-    """The config's training stream on the mesh, for a loop of your own."""
-    layout = BatchLayout.from_config(config.batch, mesh)
-    return MultiHostDataLoadIterator(make_dataset(config, layout.rows), mesh, layout=layout)
 
 
 def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:

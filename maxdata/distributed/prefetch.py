@@ -8,7 +8,7 @@ from typing import Any
 
 import grain
 
-from maxdata.data.dataset import BatchIterator
+from maxdata.data.dataset import BatchIterator, ClosingIterator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Fetched:
 class _Counting:
     """Gives a plain iterable a state: the number of batches taken, which a restore skips."""
 
-    def __init__(self, start: Callable[[], Iterator[Any]], iterator: Iterator[Any]) -> None:
-        self._start, self._iterator, self._taken = start, iterator, 0
+    def __init__(self, iterator: Iterator[Any], restart: Callable[[], Iterator[Any]] | None) -> None:
+        self._iterator, self._restart, self._taken = iterator, restart, 0
 
     def __next__(self) -> Any:
         batch = next(self._iterator)
@@ -33,23 +33,25 @@ class _Counting:
         return {"batches": self._taken}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        fresh = self._start()
-        if fresh is self._iterator and state["batches"] < self._taken:
-            raise ValueError("A generator cannot be rewound. Pass an iterable that can start again, or a new one.")
-        skip = state["batches"] - (self._taken if fresh is self._iterator else 0)
-        self._iterator, self._taken = fresh, state["batches"]
-        next(itertools.islice(fresh, skip, skip), None)
+        if state["batches"] < self._taken:
+            if self._restart is None:
+                raise ValueError("An iterator or generator cannot be rewound. Pass a new one, or an iterable.")
+            self._iterator, self._taken = self._restart(), 0
+        skip, self._taken = state["batches"] - self._taken, state["batches"]
+        next(itertools.islice(self._iterator, skip, skip), None)
 
 
-class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
+class LocalIterator(ClosingIterator):
     """Yields this host's NumPy batches. `to_global` puts each on the devices in the background."""
 
     def __init__(self, dataloader: Iterable[Any], to_global: Callable[[Any], Any]) -> None:
         super().__init__()
         start = getattr(dataloader, "as_numpy_iterator", None) or dataloader.__iter__
-        iterator = start()
+        iterator: Any = start()
         self.can_restart = iterator is not dataloader
-        self._iterator: Any = iterator if hasattr(iterator, "get_state") else _Counting(start, iterator)
+        self.has_advanced = False  # Since the start, or since a state was set.
+        has_state = hasattr(iterator, "get_state")
+        self._iterator: Any = iterator if has_state else _Counting(iterator, start if self.can_restart else None)
         self._to_global = to_global
         self._state = self._iterator.get_state()
         self._thread = ThreadPoolExecutor(1, "batch-prefetch")
@@ -65,9 +67,11 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
         """The next batch in both forms, or None at the end."""
         self._assert_not_closed()
         self.start_prefetch()
+        assert self._upcoming is not None
+        self._upcoming.exception()  # Waits. After a Ctrl-C here, the batch is still to be had.
         upcoming, self._upcoming = self._upcoming, None
-        assert upcoming is not None
         fetched = upcoming.result()
+        self.has_advanced = True
         if fetched:
             self._state = fetched.state
             self.start_prefetch()
@@ -80,10 +84,11 @@ class LocalIterator(grain.DatasetIterator):  # type: ignore[misc]
         return self._state
 
     def set_state(self, state: Any) -> None:
-        wait([self._upcoming] if self._upcoming else [])
-        self._upcoming = None
-        self._iterator.set_state(state)
-        self._state = self._iterator.get_state()
+        if state != self._state:
+            wait([self._upcoming] if self._upcoming else [])
+            self._iterator.set_state(state)
+            self._state, self._upcoming = self._iterator.get_state(), None
+        self.has_advanced = False
 
     def close(self) -> None:
         if self.can_restart and isinstance(self._iterator, BatchIterator):

@@ -82,6 +82,9 @@ class BadSyntheticDataIterator(_RepeatingIterator):
         self.config = config
         super().__init__(MultiHostDataLoadIterator(self.get_bad_synthetic_data(config), mesh))
 
+    def __iter__(self) -> MultiHostDataLoadIterator:
+        return self.data_generator
+
     @staticmethod
     def get_bad_synthetic_data(config: Config | BatchConfig) -> Iterator[Batch]:
         """Endless host batches, sized as in MaxText: at least a row per device and microbatch, times the expansion."""

@@ -8,8 +8,9 @@ import jax
 
 from maxdata.config import BatchConfig, Config
 from maxdata.config.batch_size import whole_rows
-from maxdata.data.corpus import open_corpus
+from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
+from maxdata.data.report import report_use
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
@@ -37,6 +38,7 @@ class Evaluator:
         self._step = programs.eval_step(layout)
         self._most_batches = self._config.eval_steps if self._config.eval_steps > 0 else None
         self._batches: MultiHostDataLoadIterator | SyntheticDataIterator
+        self._unreported: Corpus | None = None
         if config.data.dataset_type == "synthetic":
             self._batches, self._most_batches = SyntheticDataIterator(config, layout.mesh, layout=layout), 1
         else:
@@ -44,6 +46,7 @@ class Evaluator:
             data = config.data.model_copy(update={"grain_worker_count": 0})
             dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory), layout.rows)
             self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
+            self._unreported = dataset.corpus
         next(self._batches)  # A mistake in these files shows now, not at the first evaluation.
 
     def is_due(self, step: int) -> bool:
@@ -56,6 +59,8 @@ class Evaluator:
         for batch in itertools.islice(self._batches, self._most_batches):
             results.append(self._step(params, batch))
             jax.block_until_ready(results[-2:-1])  # Keeps the devices busy without piling up batches on them.
+        report_use(self._unreported, self._batches.local_iterator.get_state())
+        self._unreported = None
         results = jax.device_get(results)
         targets = sum(int(count) for _, count in results)
         loss = sum(float(sums.cross_entropy) for sums, _ in results)

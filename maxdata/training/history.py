@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from maxdata.config import BatchConfig
+from maxdata.config import Config
 from maxdata.config.batch_size import rows_per_step
 
 
@@ -17,18 +17,21 @@ class Phase:
     batch_rows: int
     devices: int  # That there were when the batch keys were set to `batch_keys`.
     batch_keys: dict[str, Any]
+    num_epoch: int | None
 
     def first_row_of(self, step: int) -> int:
         return self.row + (step - self.step) * self.batch_rows
 
 
-def continue_history(history: Sequence[Phase], step: int, row: int, config: BatchConfig, devices: int) -> list[Phase]:
+def continue_history(history: Sequence[Phase], step: int, row: int, config: Config, devices: int) -> list[Phase]:
     """The history with which `step` runs. Only a change to the batch keys changes the batch, not one of hardware."""
-    keys = config.model_dump(include={"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"})
+    keys = config.batch.model_dump(
+        include={"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
+    )
     if not history or history[-1].batch_keys != keys:
-        phase = Phase(step, row, rows_per_step(config, devices), devices, keys)
-    elif history[-1].first_row_of(step) != row:  # The data had ended in a short batch, and now goes on.
-        phase = dataclasses.replace(history[-1], step=step, row=row)
+        phase = Phase(step, row, rows_per_step(config.batch, devices), devices, keys, config.data.num_epoch)
+    elif history[-1].num_epoch != config.data.num_epoch:  # The step before may have been short.
+        phase = dataclasses.replace(history[-1], step=step, row=row, num_epoch=config.data.num_epoch)
     else:
         return list(history)
     return [*history, phase]

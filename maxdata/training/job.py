@@ -9,8 +9,7 @@ from jax.sharding import Mesh
 from maxdata.config import Config
 from maxdata.data.corpus import open_corpus, vocab_size_of
 from maxdata.data.dataset import BatchDataset
-from maxdata.data.report import describe_use
-from maxdata.data.stream import Position
+from maxdata.data.report import report_use
 from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
@@ -18,6 +17,7 @@ from maxdata.distributed.mesh import create_mesh
 from maxdata.distributed.preemption import watch_for_preemption
 from maxdata.distributed.runtime import start_runtime
 from maxdata.distributed.synthetic import SyntheticDataIterator
+from maxdata.errors import Preempted
 from maxdata.log import log_to_terminal, logger
 from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.evaluation import Evaluator, eval_layout
@@ -47,10 +47,12 @@ def train(config: Config) -> None:
             return
         with contextlib.ExitStack() as resources:
             loop = _assemble(config, mesh, folder, start, resources)
-            loop.run(start.steps)
-        if start.corpus and loop.progress.data_position and jax.process_index() == 0:
-            for line in describe_use(start.corpus, Position.from_state(loop.progress.data_position)):
-                logger.info(line)
+            try:
+                loop.run(start.steps)
+            except Preempted:
+                report_use(start.corpus, loop.progress.data_position)
+                raise
+        report_use(start.corpus, loop.progress.data_position)
 
 
 def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resources: contextlib.ExitStack) -> Loop:
@@ -67,6 +69,9 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
 
     programs = Programs(config.model, config.optimizer, mesh)
     _describe(config, layout, programs, folder)
+    for source in start.corpus.sources if start.corpus else ():
+        megabytes = sum(file.size for file in source.files) / 1e6
+        logger.info(f"Training on {source.settings.files}: {len(source.files)} file(s), {megabytes:,.1f} MB.")
     evaluator = None
     if config.evaluation.eval_interval > 0:
         evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, layout))

@@ -1,21 +1,20 @@
 """The rows of any steps of a run, past or planned, without a model."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from maxdata.config import Config
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.stream import Stream
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.training.history import Phase, continue_history, rows_of_step
 from maxdata.training.run_folder import RunFolder
 
 
 def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
-    if config.data.dataset_type == "synthetic":
-        raise ConfigError("dataset_type=synthetic has no documents to show. Use dataset_type=grain.")
     corpus, history = _follow_run(config, open_corpus(config.data, "train", config.run.base_output_directory))
     with contextlib.closing(Stream(corpus, writes_ledger=corpus.ledger_directory is None)) as stream:
         for step in steps:
@@ -38,12 +37,13 @@ def _follow_run(config: Config, corpus: Corpus) -> tuple[Corpus, list[Phase]]:
     folder = RunFolder(config.run.directory)
     if history := folder.read_history():
         try:
-            return folder.adopt(corpus), history
+            data = config.data.model_copy(update={"num_epoch": history[-1].num_epoch})
+            return dataclasses.replace(folder.adopt(corpus), config=data), history
         except DataError:
             if folder.newest_checkpoint():
                 raise
             logger.warning(f"{folder.path} used other data and has no checkpoint. Showing what a new run would read.")
-    return corpus, continue_history([], 0, 0, config.batch, _assumed_devices(config))
+    return corpus, continue_history([], 0, 0, config, _assumed_devices(config))
 
 
 def _assumed_devices(config: Config) -> int:

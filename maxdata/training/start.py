@@ -42,8 +42,8 @@ def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices
     saved = Progress.read(state_checkpoint, config.model) if state_checkpoint else None
 
     origin = RunFolder(state_checkpoint.parent.parent) if state_checkpoint else None
-    if corpus:
-        corpus = folder.with_ledgers(origin.adopt(corpus) if origin and origin.manifest.exists() else corpus)
+    if corpus and origin and origin.manifest.exists():
+        corpus = origin.adopt(corpus)
     data_digest = manifest.digest(corpus) if corpus else "synthetic"
     if saved and saved.data_digest != data_digest:
         raise DataError(
@@ -52,7 +52,11 @@ def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices
         )
     position = saved.data_position if saved else {}
     step, row = saved.steps_done if saved else 0, Position.from_state(position).row if position else 0
-    history = continue_history(saved.history if saved else [], step, row, config.batch, devices)
+    if corpus and position:
+        with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+            stream.check(Position.from_state(position))
+    corpus = folder.with_ledgers(corpus) if corpus else None
+    history = continue_history(saved.history if saved else [], step, row, config, devices)
     if len(set(cluster.exchange("the data check", data_digest))) > 1:
         raise DataError("The hosts see different files or data settings. Give all of them the same config and corpus.")
 

@@ -1,6 +1,8 @@
 """The public names, in scripts of a user's own on several hosts."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -50,3 +52,13 @@ def test_a_fault_on_one_host_ends_another_that_waits_in_a_collective():
     process = run_script("lone_fault", hosts=2, status=2)
     assert "Host 1 has stopped: this disk is gone" in process.stderr
     assert "ended differently" not in process.stderr
+
+
+@pytest.mark.parametrize(
+    "example",
+    re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/library.md").read_text(), re.S),
+    ids=["mesh", "numpy"],
+)
+def test_the_examples_in_the_docs_run_and_exit_quietly(example):
+    Path("example.py").write_text(example)
+    assert run([sys.executable, "example.py"]).stderr == ""

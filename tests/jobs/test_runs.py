@@ -8,6 +8,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
@@ -117,3 +118,22 @@ def test_synthetic_data_resumes_and_a_terminal_gets_a_progress_bar():
     assert b"completed step: 3" in shown
     assert column(metrics(), "step") == [0, 1, 2, 3]
     assert len(set(column(metrics(), "data/batch_digest"))) == 1
+
+
+def test_a_run_remembers_num_epoch_and_takes_another_only_if_its_past_stays_the_same():
+    write_jsonl("small.jsonl", sentences(3))
+    data = ["grain_train_files=small.jsonl,1;a.jsonl,1", "max_target_length=32"]
+    train(*data, "num_epoch=1", "steps=4")
+    assert "is not on this stream" in train(*data, "num_epoch=2", "steps=6", status=2).stderr
+    assert load_config("out/run/config.yml").num_epoch == 1
+    shown = inspect(*data, "base_output_directory=out", "run_name=run", "--steps", "3")
+    assert column(shown, "source") == ["a.jsonl"] * 8
+
+    for epochs in (1, 2):
+        train("grain_train_files=small.jsonl", "run_name=one", f"num_epoch={epochs}")
+    weights = column(metrics("out/one"), "learning/total_weights")
+    assert sum(weights) == 2 * sum(len(text.encode()) + 1 for text in sentences(3))
+    shown = inspect("out/one/config.yml", "--steps", "0:9")
+    assert [
+        sum(np.count_nonzero(r["targets_segmentation"]) for r in shown if r["step"] == n) for n in range(len(weights))
+    ] == weights

@@ -8,7 +8,7 @@ from maxdata.data.formats.jsonl import JsonLines
 from maxdata.data.formats.text import Text
 from maxdata.errors import ConfigError, DataError
 
-__all__ = ["FORMATS", "BadRecord", "Format", "Part", "Record", "detect_format"]
+__all__ = ["FORMATS", "BadRecord", "Format", "Part", "Record", "check_file_type", "detect_format"]
 
 # Content is tried in this order, so the most tolerant format comes last.
 FORMATS: dict[str, Format] = {format.name: format for format in (ArrayRecord(), JsonLines(), Text())}
@@ -18,12 +18,15 @@ _UNREAD_NAMES = re.compile(
 )
 
 
+def check_file_type(file_type: str) -> None:
+    if file_type and file_type not in FORMATS:
+        raise ConfigError(f"grain_file_type={file_type} is not one that maxdata reads: {', '.join(FORMATS)}.")
+
+
 def detect_format(path: str, file_type: str) -> str:
     """The name of the file's format. Opens the file only if neither `file_type` nor its name tells."""
-    known = ", ".join(FORMATS)
     if file_type:
-        if file_type not in FORMATS:
-            raise ConfigError(f"grain_file_type={file_type} is not a format that maxdata reads. It reads {known}.")
+        check_file_type(file_type)
         return file_type
     name = path.lower()
     for format in FORMATS.values():
@@ -36,6 +39,6 @@ def detect_format(path: str, file_type: str) -> str:
             if format.recognises(head):
                 return format.name
     raise DataError(
-        f"{path} is not in a format that maxdata reads ({known}; not compressed).\n"
+        f"{path} is not in a format that maxdata reads ({', '.join(FORMATS)}; not compressed).\n"
         "Narrow the pattern to leave it out, or set grain_file_type if its name misleads."
     )

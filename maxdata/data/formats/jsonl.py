@@ -11,6 +11,7 @@ import orjson
 
 from maxdata.data.formats.base import TOO_LARGE, BadRecord, Format, Part, Record, head_as_text
 from maxdata.data.formats.lines import read_lines
+from maxdata.errors import DataError
 
 _LINE_COUNT_BYTES = 2**24
 
@@ -23,6 +24,9 @@ class JsonLines(Format):
         return re.match(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:', head_as_text(head)) is not None
 
     def read(self, part: Part) -> Iterator[Record]:
+        with open(part.path, "rb") as file:
+            if re.match(r"\s*\[\s*\{", head_as_text(file.read(4096))):
+                raise DataError(f"{part.path} is one JSON array. Write one object per line, as `jq -c '.[]'` does.")
         return (TOO_LARGE if line is None else _parse(line) for line in read_lines(part) if _is_record(line))
 
     def records_before(self, part: Part) -> int:
