@@ -68,6 +68,14 @@ def test_state_is_created_sharded_in_its_types_and_donated():
     assert metrics["learning/loss"] == pytest.approx(data_parallel_step()[2]["learning/loss"], rel=0.01)
 
 
+def test_bfloat16_weights_get_the_whole_gradient_of_a_frequent_token():
+    rows = [[np.full(LENGTH + 1, 5)]] * 8
+    _, rounded, _ = one_step("weight_dtype=bfloat16", "mu_dtype=float32", "ici_tensor_parallelism=8", rows=rows)
+    _, exact, _ = one_step("gradient_accumulation_steps=8", "ici_tensor_parallelism=8", rows=rows)
+    error = np.linalg.norm(rounded.mu["embedding"] - exact.mu["embedding"]) / np.linalg.norm(exact.mu["embedding"])
+    assert error < 0.05
+
+
 def test_a_batch_with_nothing_to_train_on_leaves_the_weights_finite():
     _, state, metrics = one_step(rows=[[]] * 4)
     assert (metrics["learning/loss"], metrics["learning/total_weights"]) == (0, 0)

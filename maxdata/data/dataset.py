@@ -114,7 +114,9 @@ def _start_worker(parent_pid: int, index: int, count: int) -> None:
     global _worker
     _worker = index, count
     exit_with_parent(parent_pid)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer decides when to stop.
+    # Terminals and schedulers signal every process of a job, but the trainer needs batches until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 class ClosingIterator(grain.DatasetIterator):  # type: ignore[misc]

@@ -4,11 +4,10 @@ import collections
 import contextlib
 import json
 import os
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -53,6 +52,20 @@ def exchange(topic: str, value: Any = None, timeout_seconds: float = 1800) -> li
     return [json.loads(text) for _, text in sorted(client().key_value_dir_get(folder))]
 
 
+def starting_together(jitted: Any) -> Callable[..., Any]:
+    """Hosts meet between compiling and the first call, since collectives allow only seconds to connect."""
+    compiled = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            compiled = jitted.lower(*arguments).compile()
+            exchange("a first call")
+        return compiled(*arguments)
+
+    return call
+
+
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """If any host fails inside this, all of them print why and exit with its status, whatever they wait for."""
@@ -69,6 +82,8 @@ def failing_together() -> Iterator[None]:
         _announce([host_index(), error.exit_status, str(error)])
     except KeyboardInterrupt:
         _announce([host_index(), 130, "Interrupted."])
+    except BrokenPipeError:
+        _announce([host_index(), 141, "The output was closed."])
     except Exception:
         _announce([host_index(), 1, traceback.format_exc()])
     else:
@@ -88,9 +103,9 @@ def _await_failure(has_failed_too: threading.Event) -> None:
         return
     host, status, message = failure
     on_its_own = not has_failed_too.wait(_TIDY_UP_SECONDS)
-    report_failure(f"Host {host} has stopped: {message}" if on_its_own else message, status)
-    sys.stdout.flush()
     try:
+        with contextlib.suppress(OSError):  # Nobody may be reading any more.
+            report_failure(f"Host {host} has stopped: {message}" if on_its_own else message, status)
         client().shutdown()  # Waits for all hosts. One that loses its coordinator before that aborts.
         time.sleep(0.2 if host_index() == 0 else 0)
     finally:

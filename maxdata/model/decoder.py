@@ -113,7 +113,8 @@ class Decoder(nnx.Module):
         if config.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[config.remat_policy])
             apply = jax.checkpoint(apply, policy=policy, prevent_cse=not config.scan_layers)
-        x = by_rows(self.embedding[...][tokens].astype(config.dtype))
+        # The lookup's gradient is summed in the table's type, and in bfloat16 a frequent token's sum stalls.
+        x = by_rows(self.embedding[...].astype(jnp.float32)[tokens].astype(config.dtype))
         x, _ = jax.lax.scan(apply, x, self.layers, unroll=not config.scan_layers)
         return self.final_norm(x)
 

@@ -1,5 +1,8 @@
 """Saves and restores with Orbax. Checkpoint N holds the state after step N, as in MaxText."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,6 @@ from maxdata.config import CheckpointConfig
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Weights
-from maxdata.storage import writing
 from maxdata.training.optimizer import TrainState
 from maxdata.training.run_folder import Progress
 
@@ -17,12 +19,14 @@ from maxdata.training.run_folder import Progress
 class Checkpoints:
     def __init__(self, directory: Path, config: CheckpointConfig) -> None:
         self._directory = directory
+        # Orbax logs a failed save's traceback at every level that it passes. It is told once, below.
+        logging.getLogger("absl").addFilter(_has_no_traceback)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
             cleanup_tmp_directories=True,  # What a killed job left half written.
         )
-        with writing(directory):
+        with self._telling_failures():
             self._manager = ocp.CheckpointManager(directory, options=options)
 
     def save(self, state: TrainState, progress: Progress) -> None:
@@ -31,14 +35,33 @@ class Checkpoints:
         items = ocp.args.Composite(
             items=ocp.args.PyTreeSave(vars(state)), progress=ocp.args.JsonSave(progress.to_document())
         )
-        with writing(self._directory):
+        with self._telling_failures():
             self._manager.save(step, args=items, force=True)
         logger.info(f"Saving checkpoint {self._directory / str(step)}")
 
+    def check(self) -> None:
+        """Raises if the save in the background has failed."""
+        with self._telling_failures():
+            self._manager.check_for_errors()
+
     def close(self) -> None:
         """Waits for the save in flight."""
-        with writing(self._directory):
+        with self._telling_failures():
             self._manager.close()
+
+    @contextlib.contextmanager
+    def _telling_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore's failures are ValueErrors.
+            raise DataError(
+                f"Cannot write a checkpoint in {self._directory}: {str(error).split(' [source locations')[0][:400]}\n"
+                "Make room there, then run again to resume from the last complete one."
+            ) from None
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
 
 
 def restore_state(checkpoint: Path, abstract: TrainState) -> TrainState:

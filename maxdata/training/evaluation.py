@@ -6,11 +6,12 @@ import math
 
 import jax
 
-from maxdata.config import BatchConfig, Config
+from maxdata.config import BatchConfig, Config, EvalConfig
 from maxdata.config.batch_size import whole_rows
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.report import report_use
+from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
@@ -31,12 +32,19 @@ def eval_layout(config: BatchConfig, phase: Phase, training: BatchLayout) -> Bat
     )
 
 
+def has_reached_target(loss: float | None, config: EvalConfig) -> bool:
+    reached = loss is not None and 0 < loss <= config.target_eval_loss
+    if reached:
+        logger.info(f"The evaluation loss has reached target_eval_loss={config.target_eval_loss}.")
+    return reached
+
+
 class Evaluator:
     def __init__(self, config: Config, programs: Programs, layout: BatchLayout) -> None:
-        self._config = config.evaluation
+        self.config = config.evaluation
         self._z_loss_multiplier = config.optimizer.z_loss_multiplier
-        self._step = programs.eval_step(layout)
-        self._most_batches = self._config.eval_steps if self._config.eval_steps > 0 else None
+        self._step = cluster.starting_together(programs.eval_step(layout))
+        self._most_batches = self.config.eval_steps if self.config.eval_steps > 0 else None
         self._batches: MultiHostDataLoadIterator | SyntheticDataIterator
         self._unreported: Corpus | None = None
         if config.data.dataset_type == "synthetic":
@@ -47,11 +55,11 @@ class Evaluator:
             dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory), layout.rows)
             self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
             self._unreported = dataset.corpus
-        next(self._batches)  # A mistake in these files shows now, not at the first evaluation.
+        next(self._batches)  # A wrong column or format shows now, not at the first evaluation.
 
     def is_due(self, step: int) -> bool:
-        since_start = step - self._config.eval_start_step
-        return since_start >= 0 and since_start % self._config.eval_interval == 0
+        since_start = step - self.config.eval_start_step
+        return since_start >= 0 and since_start % self.config.eval_interval == 0
 
     def __call__(self, params: Weights) -> dict[str, float]:
         self._batches.reset()
@@ -72,12 +80,6 @@ class Evaluator:
             "eval/total_weights": targets,
             "eval/avg_z_loss": z_loss / targets,
         }
-
-    def has_reached_target(self, metrics: dict[str, float]) -> bool:
-        reached = 0 < metrics["eval/avg_loss"] <= self._config.target_eval_loss
-        if reached:
-            logger.info(f"The evaluation loss has reached target_eval_loss={self._config.target_eval_loss}.")
-        return reached
 
     def close(self) -> None:
         self._batches.close()

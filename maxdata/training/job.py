@@ -20,7 +20,7 @@ from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.errors import Preempted
 from maxdata.log import log_to_terminal, logger
 from maxdata.model.decoder import training_flops_per_token
-from maxdata.training.evaluation import Evaluator, eval_layout
+from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
 from maxdata.training.history import microbatches
 from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
@@ -44,6 +44,8 @@ def train(config: Config) -> None:
         start = plan_start(config, corpus, folder, mesh.size)
         if start.progress.steps_done >= start.steps:
             logger.info(f"The run has done {start.progress.steps_done} steps already. A larger steps extends it.")
+            return
+        if has_reached_target(start.progress.eval_loss, config.evaluation):
             return
         with contextlib.ExitStack() as resources:
             loop = _assemble(config, mesh, folder, start, resources)
@@ -84,12 +86,15 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
 
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
         resources.callback(checkpoints.close)
-    sinks = open_sinks(config.run, folder, range(progress.steps_done, start.steps)) if jax.process_index() == 0 else []
+    sinks = []
+    if jax.process_index() == 0:  # Only now, so that a launch that is refused leaves the run's records alone.
+        folder.record_launch(config, progress.history)
+        sinks = open_sinks(config.run, folder, range(progress.steps_done, start.steps))
     for sink in sinks:
         resources.callback(sink.close)
     length = config.batch.max_target_length
     recorder = Recorder(sinks, layout.rows * length / mesh.size, training_flops_per_token(config.model, length))
-    train_step = programs.train_step(layout, progress.schedule_steps)
+    train_step = cluster.starting_together(programs.train_step(layout, progress.schedule_steps))
     return Loop(state, progress, batches, train_step, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
 
 

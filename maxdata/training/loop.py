@@ -1,8 +1,9 @@
 """The training loop."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from maxdata.config import CheckpointConfig
@@ -10,7 +11,7 @@ from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
-from maxdata.training.evaluation import Evaluator
+from maxdata.training.evaluation import Evaluator, has_reached_target
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState
 from maxdata.training.run_folder import Progress
@@ -38,7 +39,8 @@ class Loop:
         for step in range(self.progress.steps_done, steps):
             self.recorder.start_step()
             asked = time.perf_counter()
-            batch = self._next_batch(step)
+            with self._saving_on_bad_data():
+                batch = next(self.batches, None)
             data_wait_seconds = time.perf_counter() - asked
             if batch is None:
                 self.recorder.drain()
@@ -49,8 +51,7 @@ class Loop:
             self.recorder.submit(step, metrics, data_wait_seconds)
             if self._evaluate_if_due(step):
                 break
-            if self._is_save_due(step):
-                self._save()
+            self._save_if_due(step)
             if self.is_preempted(step):
                 self._save()
                 raise Preempted(f"Stopped on request after step {step}.")
@@ -58,13 +59,14 @@ class Loop:
         if self.checkpoint_config.save_checkpoint_on_completion:
             self._save()
 
-    def _next_batch(self, step: int) -> Any:
+    @contextlib.contextmanager
+    def _saving_on_bad_data(self) -> Iterator[None]:
         try:
-            return next(self.batches, None)
+            yield
         except DataError as error:
             # Saving takes all hosts. After a fault that only this one met, the others are inside the next step.
             try:
-                cluster.exchange(f"the fault at step {step}", timeout_seconds=_SAME_FAULT_SECONDS)
+                cluster.exchange(f"the fault at step {self.progress.steps_done}", timeout_seconds=_SAME_FAULT_SECONDS)
             except cluster.HostsOutOfStep:
                 raise error from None
             self._save()
@@ -82,14 +84,18 @@ class Loop:
         if not self.evaluator or not self.evaluator.is_due(step):
             return False
         self.recorder.drain()
-        metrics = self.evaluator(self.state.params)
+        with self._saving_on_bad_data():
+            metrics = self.evaluator(self.state.params)
         self.recorder.write(step, metrics)
-        return self.evaluator.has_reached_target(metrics)
+        self.progress = dataclasses.replace(self.progress, eval_loss=metrics["eval/avg_loss"])
+        return has_reached_target(self.progress.eval_loss, self.evaluator.config)
 
-    def _is_save_due(self, step: int) -> bool:
+    def _save_if_due(self, step: int) -> None:
         config = self.checkpoint_config
-        on_period = step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start
-        return on_period and config.enable_checkpointing
+        if self.checkpoints:
+            self.checkpoints.check()
+            if step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start:
+                self._save()
 
     def _save(self) -> None:
         self.recorder.drain()  # Raises if the step was not finite.

@@ -68,7 +68,8 @@ class Recorder:
             if not math.isfinite(metrics[name]):
                 raise MaxdataError(
                     f"{name} is {metrics[name]} at step {pending.step}, so the run stops. No checkpoint holds that "
-                    f"step.\nLower learning_rate, or look at the rows with: maxdata inspect --steps {pending.step}"
+                    "step.\nLower learning_rate, or look at the rows: "
+                    f"maxdata inspect RUN_FOLDER/config.yml --steps {pending.step} --json"
                 )
         metrics |= {
             "learning/perplexity": perplexity(metrics["learning/lm_loss"]),

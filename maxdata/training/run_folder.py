@@ -10,6 +10,7 @@ from maxdata.config import Config, ModelConfig, to_yaml
 from maxdata.data.corpus import Corpus
 from maxdata.data.manifest import hold_to_manifest, write_manifest
 from maxdata.errors import ConfigError
+from maxdata.log import logger
 from maxdata.storage import publish, read_document, write_document, writing
 from maxdata.training.history import Phase
 
@@ -27,6 +28,7 @@ _SHAPE_KEYS = {
     "mlp_activations",
     "logits_via_embedding",
 }
+_ARITHMETIC_KEYS = ("rope_max_timescale", "normalization_layer_epsilon", "normalize_embedding_logits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Progress:
     history: list[Phase]
     schedule_steps: int
     model: dict[str, Any]
+    eval_loss: float | None = None  # Of the latest evaluation.
 
     def to_document(self) -> dict[str, Any]:
         return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
@@ -58,6 +61,9 @@ class Progress:
                 f"The checkpoint {checkpoint} is of another model: {'; '.join(changes)}.\n"
                 "Undo the change, or train from scratch under a new run_name."
             )
+        for key in _ARITHMETIC_KEYS:
+            if saved[key] != wanted[key]:
+                logger.warning(f"The weights in {checkpoint} were trained with {key}={saved[key]}, not {wanted[key]}.")
         return cls(history=[Phase(**phase) for phase in document.pop("history")], **document)
 
 
@@ -84,10 +90,10 @@ class RunFolder:
     def start_afresh(self, corpus: Corpus | None, parent: "RunFolder | None") -> None:
         """Drops what an attempt without a checkpoint left. A branch takes over its parent's ledgers."""
         with writing(self.path):
-            self._history.unlink(missing_ok=True)
-            self.manifest.unlink(missing_ok=True)
-            if self._ledgers.exists():
-                shutil.rmtree(self._ledgers)
+            for file in (self._history, self.manifest, self.metrics):
+                file.unlink(missing_ok=True)
+            for folder in filter(Path.exists, (self._ledgers, self.tensorboard)):
+                shutil.rmtree(folder)
             if parent and parent._ledgers.exists():
                 shutil.copytree(parent._ledgers, self._ledgers, ignore=shutil.ignore_patterns(".*"))
         if corpus:

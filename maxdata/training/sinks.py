@@ -57,16 +57,19 @@ class JsonLines(Sink):
         self._path, self._run_name = path, run_name
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("a+b", buffering=0)
-            self._file.truncate(self._bytes_before(first_step))
+            self._file = path.open("ab", buffering=0)
+            self._is_own_file = path.is_file() and not path.is_relative_to("/dev")  # Not a pipe, nor /dev/stdout.
+            if self._is_own_file:
+                self._file.truncate(self._bytes_before(first_step))
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         with writing(self._path):
             self._file.write(json.dumps({"step": step, **metrics, "run_name": self._run_name}).encode() + b"\n")
 
     def flush(self) -> None:
-        with writing(self._path):
-            os.fsync(self._file.fileno())
+        if self._is_own_file:
+            with writing(self._path):
+                os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -75,7 +78,7 @@ class JsonLines(Sink):
         """Steps after the checkpoint will run again, and a kill may have cut the last line. Reads from the end."""
         if not step or not self._path.stat().st_size:
             return 0
-        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             end = content.rfind(b"\n") + 1
             while end:
                 start = content.rfind(b"\n", 0, end - 1) + 1

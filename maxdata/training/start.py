@@ -33,7 +33,7 @@ class Start:
 
 
 def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices: int) -> Start:
-    """Checks everything before it changes the run folder. Host 0 does the writing."""
+    """Changes nothing in a run folder that has a checkpoint. Host 0 prepares one that has none."""
     resumed = _checkpoint_to_resume(config, folder)
     state_checkpoint = resumed or _given_checkpoint(config, "load_full_state_path")
     weights_checkpoint = None if state_checkpoint else _given_checkpoint(config, "load_parameters_path")
@@ -65,12 +65,19 @@ def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices
     cluster.exchange("a ready run folder")
     steps = _run_length(config, corpus, history[-1])
     schedule_steps = _schedule_length(config, saved, steps)
-    if jax.process_index() == 0:
-        folder.record_launch(config, history)
+    if saved and not resumed and steps <= step:
+        raise ConfigError(
+            f"steps={steps} leaves a branch at step {step} nothing to do. It counts from the parent's start."
+        )
+    if resumed and config.checkpoint.load_full_state_path:
+        logger.warning(
+            "load_full_state_path is not used, because the run has a checkpoint. To rewind, use a new run_name."
+        )
     if saved:
         logger.info(f"{'Resuming' if resumed else 'Branching'} from {state_checkpoint}, at step {step}.")
         _report_batch(saved.history[-1], history[-1], devices)
-    progress = Progress(step, position, data_digest, history, schedule_steps, config.model.model_dump(mode="json"))
+    model, eval_loss = config.model.model_dump(mode="json"), saved.eval_loss if saved and resumed else None
+    progress = Progress(step, position, data_digest, history, schedule_steps, model, eval_loss)
     return Start(corpus, progress, steps, state_checkpoint, weights_checkpoint)
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ from helpers import (
     assert_same_run,
     column,
     metrics,
+    run,
     saved_steps,
     sentences,
     train,
@@ -99,16 +101,47 @@ def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
     assert all(name.isdigit() for name in os.listdir("out/run/checkpoints"))
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
-def test_sigterm_to_the_launcher_saves_and_exits_143(hosts):
-    argv = train_command("dataset_type=synthetic", "steps=1000000", hosts=hosts)
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+@pytest.mark.parametrize(("hosts", "send"), [(1, os.kill), (2, os.kill), (2, os.killpg)])
+def test_sigterm_to_the_launcher_or_to_every_process_saves_and_exits_143(hosts, send):
+    argv = train_command("steps=1000000", "grain_worker_count=1", hosts=hosts)
+    streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(argv, start_new_session=True, **streams) as launcher:
         try:
             wait_until(has_logged(3))
-            launcher.terminate()
+            send(launcher.pid, signal.SIGTERM)
             _, errors = launcher.communicate(timeout=300)
         finally:
             launcher.kill()
-    assert launcher.returncode == 143
+    assert launcher.returncode == 143, errors
     assert "ended differently" not in errors
     assert column(metrics(), "step") == list(range(saved_steps()[-1] + 1))
+
+
+def test_all_hosts_end_when_nobody_reads_their_output():
+    argv = train_command("steps=1000000", hosts=2)
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
+        try:
+            launcher.stdout.readline()
+            launcher.stdout.close()
+            assert launcher.wait(timeout=300) == 141
+        finally:
+            launcher.kill()
+
+
+def test_a_checkpoint_that_cannot_be_written_stops_the_run_with_a_short_message():
+    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2); os.execv(sys.argv[1], sys.argv[1:])"
+    argv = train_command("dataset_type=synthetic", "base_emb_dim=512", "steps=1000000", "checkpoint_period=1000000")
+    process = run(
+        [sys.executable, "-c", limit, *argv], status=2, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    )
+    assert "Cannot write a checkpoint in" in process.stderr
+    assert "Traceback" not in process.stderr
+
+
+def test_a_bad_record_late_in_the_evaluation_files_saves_first():
+    write_jsonl("held_out.jsonl", [*sentences(200), None])
+    settings = ["grain_eval_files=held_out.jsonl", "eval_interval=5", "eval_start_step=5", "steps=9"]
+    settings += ["grain_train_files=a.jsonl", "data_split_bytes=1000", "shuffle_window_tokens=1000"]
+    write_jsonl("a.jsonl", sentences(50))
+    assert "held_out.jsonl, record 200" in train(*settings, status=2).stderr
+    assert saved_steps() == [0, 5]

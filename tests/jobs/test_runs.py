@@ -59,7 +59,10 @@ def test_a_run_logs_keeps_its_newest_checkpoints_and_is_extended_and_branched():
     assert saved_steps() == [12, 16, 19]
 
     assert "has done 20 steps already" in train(*settings).stdout
-    train(*settings, "run_name=branch", "load_full_state_path=out/run/checkpoints/12/items")
+    branch = [*settings, "run_name=branch", "load_full_state_path=out/run/checkpoints/12/items"]
+    assert "nothing to do" in train(*branch, "steps=5", status=2).stderr
+    Path("out/branch/metrics.jsonl").write_text('{"step": 0, "learning/loss": 1}\n')  # From an unrelated attempt.
+    train(*branch)
     assert_same_run(metrics("out/branch"), first[13:])
     train(*settings, "run_name=tuned", "load_parameters_path=out/run", "steps=1", "weight_dtype=bfloat16")
     (tuned,) = metrics("out/tuned")
@@ -82,8 +85,9 @@ def test_a_run_logs_keeps_its_newest_checkpoints_and_is_extended_and_branched():
         ("base_mlp_dim=64", "base_mlp_dim was 32 and is now 64"),
         ("packing=false", "packing was True and is now False"),
         ("enable_checkpointing=false", "holds checkpoints"),
+        ("eval_interval=5 grain_eval_files=absent global_batch_size=5", "No file matches"),
     ]:
-        assert message in train(*settings, "steps=30", change, status=2).stderr
+        assert message in train(*settings, "steps=30", *change.split(), status=2).stderr
     assert {path: path.read_bytes() for path in Path("out/run").rglob("*") if path.is_file()} == before
 
 
@@ -95,7 +99,8 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint():
 
 
 def test_the_target_loss_ends_a_run():
-    train(DATA, "grain_eval_files=a.jsonl", "eval_interval=5", "eval_steps=2", "target_eval_loss=5", "steps=100")
+    for _ in range(2):  # The second launch has nothing to do.
+        train(DATA, "grain_eval_files=a.jsonl", "eval_interval=5", "eval_steps=2", "target_eval_loss=5", "steps=100")
     evaluations = metrics(having="eval/avg_loss")
     assert [loss <= 5 for loss in column(evaluations, "eval/avg_loss")] == [False] * (len(evaluations) - 1) + [True]
     assert evaluations[0]["eval/total_weights"] <= 2 * 8 * 32
@@ -103,7 +108,9 @@ def test_the_target_loss_ends_a_run():
 
 
 def test_synthetic_data_resumes_and_a_terminal_gets_a_progress_bar():
-    assert "2/2" not in train("dataset_type=synthetic", "steps=2").stdout
+    piped = train("dataset_type=synthetic", "steps=2", "metrics_file=/dev/stdout").stdout
+    assert "2/2" not in piped
+    assert '{"step": 1,' in piped
     reader, terminal = pty.openpty()
     argv, environment = train_command("dataset_type=synthetic", "steps=4"), os.environ | {"TERM": "xterm"}
     with subprocess.Popen(argv, stdout=terminal, stderr=terminal, env=environment) as process:
