@@ -129,7 +129,8 @@ def test_all_hosts_end_when_nobody_reads_their_output():
 
 
 def test_a_checkpoint_that_cannot_be_written_stops_the_run_with_a_short_message():
-    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2); os.execv(sys.argv[1], sys.argv[1:])"
+    limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2);"
+    limit += "os.execv(sys.argv[1], sys.argv[1:])"
     argv = train_command("dataset_type=synthetic", "base_emb_dim=512", "steps=1000000", "checkpoint_period=1000000")
     process = run(
         [sys.executable, "-c", limit, *argv], status=2, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}

@@ -1,0 +1,17 @@
+"""What a release stored must open in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from helpers import TESTS, assert_same_run, command, metrics, run
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_run_of_format_version_1_goes_on_as_it_would_have():
+    shutil.copytree(TESTS / "samples/run-v1", ".", dirs_exist_ok=True)
+    assert "Resuming from" in run(command(["train", "stored.yml", "steps=10"], devices=2)).stdout
+    assert_same_run(metrics("out/stored"), list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines())))
