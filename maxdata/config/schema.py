@@ -77,7 +77,7 @@ class RuntimeConfig(Section):
     hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"] = key("The devices to use.", "auto")
     skip_jax_distributed_system: bool = key("Do not look for a cluster. `maxdata launch` still forms one.", False)
     jax_distributed_initialization_timeout: Count = key("Seconds that hosts wait for each other.", 300)
-    jax_cache_dir: str = key("Where JAX keeps compiled programs. Unset: nowhere.", "")
+    jax_cache_dir: str = key("Where JAX keeps compiled programs. Not used by several CPU hosts.", "")
 
 
 class CheckpointConfig(Section):

@@ -38,13 +38,17 @@ def start_runtime(config: RuntimeConfig) -> None:
 def find_devices(config: RuntimeConfig) -> list[Any]:
     platform = {"auto": None, "gpu_multiprocess": "gpu"}.get(config.hardware, config.hardware)
     try:
-        return list(jax.devices(platform))
+        devices = list(jax.devices(platform))
     except RuntimeError as error:
         extra = "tpu" if platform == "tpu" else "cuda"
         raise ConfigError(
             f"hardware={config.hardware}, but JAX finds no such device: {error}\n"
             f"Set hardware=cpu, or install maxdata[{extra}] on a machine that has one."
         ) from None
+    if devices[0].platform == "cpu" and jax.process_count() > 1:
+        # Only host 0 ever finds its step in the cache, and with JAX 0.12 the hosts then deadlock in it.
+        jax.config.update("jax_enable_compilation_cache", False)
+    return devices
 
 
 def _is_in_cluster(config: RuntimeConfig) -> bool:

@@ -1,9 +1,7 @@
 """Saves and restores with Orbax. Checkpoint N holds the state after step N, as in MaxText."""
 
 import contextlib
-import functools
 import logging
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,8 @@ from maxdata.training.run_folder import Progress
 class Checkpoints:
     def __init__(self, directory: Path, config: CheckpointConfig) -> None:
         self._directory = directory
-        _mute_repeated_failures()
+        # Orbax logs a failed save's traceback at every level that it passes. It is told once, below.
+        logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
@@ -59,19 +58,6 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self._directory}: {str(error).split(' [source locations')[0][:400]}\n"
                 "Make room there, then run again to resume from the last complete one."
             ) from None
-
-
-@functools.cache
-def _mute_repeated_failures() -> None:
-    """A failed save is told once. Orbax would log it at each level, and TensorStore for each write it cut short."""
-    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
-    print_exception = sys.excepthook
-
-    def print_unless_late_write(kind: Any, error: BaseException, traceback: Any) -> None:
-        if str(error) != "Event loop is closed":
-            print_exception(kind, error, traceback)
-
-    sys.excepthook = print_unless_late_write
 
 
 def restore_state(checkpoint: Path, abstract: TrainState) -> TrainState:

@@ -1,6 +1,7 @@
 """Mistakes, kills and signals."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -135,8 +136,9 @@ def test_a_checkpoint_that_cannot_be_written_stops_the_run_with_a_short_message(
     process = run(
         [sys.executable, "-c", limit, *argv], status=2, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
     )
-    assert "Cannot write a checkpoint in" in process.stderr
-    assert "Traceback" not in process.stderr
+    # TensorStore itself prints a short traceback, which cannot be caught, for each write that was cut short.
+    assert process.stderr.count("Cannot write a checkpoint in") == 1
+    assert not re.search('File ".*/(orbax|maxdata)/[\\w/]*(checkpoint|loop)', process.stderr)
 
 
 def test_a_bad_record_late_in_the_evaluation_files_saves_first():
