@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tiny models take longer to compile than to run.
 for name in [name for name in os.environ if name.startswith(("M_", "SLURM_", "OMPI_", "JOBSET_", "JAX_COORDINATOR"))]:
     del os.environ[name]
 

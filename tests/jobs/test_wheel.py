@@ -9,7 +9,8 @@ from helpers import TESTS, metrics, run
 pytestmark = pytest.mark.slow
 
 
-def test_the_wheel_trains_base_yml_from_any_directory(tmp_path):
+def test_the_wheel_trains_base_yml_from_any_directory(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     run([sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"], cwd=TESTS.parent)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("installed")
