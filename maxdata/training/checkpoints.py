@@ -19,8 +19,9 @@ from maxdata.training.run_folder import Progress
 class Checkpoints:
     def __init__(self, directory: Path, config: CheckpointConfig) -> None:
         self._directory = directory
-        # Orbax logs a failed save's traceback at every level that it passes. It is told once, below.
-        logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+        # A failed save's traceback is logged for each array and at every level. It is told once, below.
+        for name in ("absl", "asyncio"):
+            logging.getLogger(name).addFilter(lambda record: not record.exc_info)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
