@@ -138,7 +138,7 @@ def test_a_checkpoint_that_cannot_be_written_stops_the_run_with_a_short_message(
     )
     # TensorStore itself prints a short traceback, which cannot be caught, for each write that was cut short.
     assert process.stderr.count("Cannot write a checkpoint in") == 1
-    assert not re.search('File ".*/(checkpoint_manager|training/\\w+).py', process.stderr)
+    assert not re.search('File ".*/(orbax|maxdata)/[\\w/]*(checkpoint|loop)', process.stderr)
 
 
 def test_a_bad_record_late_in_the_evaluation_files_saves_first():
