@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 
+from maxdata.credentials import without_secrets
 from maxdata.errors import Preempted
 
 logger = logging.getLogger("maxdata")
@@ -27,7 +28,8 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up on each call, because the progress bar swaps the streams.
         stream = sys.stderr if self._stdout_is_data or record.levelno >= logging.WARNING else sys.stdout
-        stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{printable(record.getMessage())}\n")
+        message = printable(without_secrets(record.getMessage()))
+        stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{message}\n")
         stream.flush()
 
 

@@ -93,7 +93,7 @@ def test_an_override_differs_from_the_model_only_on_request():
         (["grain_train_files=a,1;b"], "give every source a weight"),
         (["grain_train_files=a,1;b,-1"], "must be 0 or more"),
         (["grain_train_files=a,0;b,0"], "no source has a weight above 0"),
-        (["base_output_directory=gs://bucket"], "cannot use gs://"),
+        (["base_output_directory=https://host"], "cannot use https://"),
     ],
 )
 def test_a_mistake_is_named(overrides, message):
@@ -169,7 +169,7 @@ def test_old_maxtext_names_are_aliases():
 
 def test_sources_in_every_spelling(tmp_path):
     def sources(*overrides):
-        return [dataclasses.astuple(source) for source in load_config("base.yml", *overrides).data.train_sources]
+        return [dataclasses.astuple(source)[:3] for source in load_config("base.yml", *overrides).data.train_sources]
 
     expected = [("a/*", f"{tmp_path}/a/*", 0.3), ("b/*", f"{tmp_path}/b/*", 0.7)]
     assert sources("grain_train_files=a/*,0.3;b/*,0.7") == expected

@@ -3,7 +3,7 @@
 import argparse
 
 from maxdata.config import Config, load_config
-from maxdata.data.formats import check_file_type
+from maxdata.data.formats.detection import check_file_type
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

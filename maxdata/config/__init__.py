@@ -1,6 +1,7 @@
 """Typed, frozen settings, and how they are loaded."""
 
 from maxdata.config.loading import load_config, to_yaml
+from maxdata.config.mixture import SourceConfig
 from maxdata.config.schema import (
     BatchConfig,
     CheckpointConfig,
@@ -13,7 +14,6 @@ from maxdata.config.schema import (
     RunConfig,
     RuntimeConfig,
 )
-from maxdata.config.sources import SourceConfig
 
 __all__ = [
     "BatchConfig",

@@ -11,6 +11,27 @@ def rows_per_step(config: BatchConfig, devices: int) -> int:
     return rows * config.gradient_accumulation_steps
 
 
+def ramp_levels(config: BatchConfig, devices: int) -> dict[int, int]:
+    """The rows of a step, by the step from which they hold. As in MaxText, each level lasts equally many rows."""
+    final = rows_per_step(config, devices)
+    if not config.enable_rampup_batch_size:
+        return {0: final}
+    if config.global_batch_size:
+        start = config.global_batch_size_start or final
+        increment = config.global_batch_size_increment or start
+    else:
+        start, increment = (
+            whole_rows(key, getattr(config, key), devices) * config.gradient_accumulation_steps
+            for key in ("per_device_batch_size_start", "per_device_batch_size_increment")
+        )
+    sizes = range(start, final, increment)
+    levels, step = {}, 0
+    for size in sizes:
+        levels[step] = size
+        step += -(-config.global_rampup_samples // (len(sizes) * size))
+    return levels | {step: final}
+
+
 def whole_rows(key: str, rows_per_device: float, devices: int) -> int:
     rows = int(rows_per_device * devices + 1e-9)  # 0.29 * 100 is just below 29.
     if rows < 1:

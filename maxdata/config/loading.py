@@ -11,15 +11,20 @@ import pydantic
 import yaml
 
 from maxdata.config import maxtext
+from maxdata.config.checks import check_across_sections
+from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
 from maxdata.config.paths import resolve_paths
 from maxdata.config.schema import KEYS, SECTIONS, Config
 from maxdata.config.values import Raw, canonical, for_type, read_yaml, unquoted
+from maxdata.credentials import without_secrets
 from maxdata.errors import ConfigError
 from maxdata.log import logger
+from maxdata.storage import Access, configure
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the configs inside the package, a checkout beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_ENTRY_TYPES = {"sources": SourceConfig, "mixture_stages": StageConfig}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +32,15 @@ class _Setting:
     raw: Raw
     origin: str
     folder: Path  # Where a relative path starts.
+    secrets: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def is_shipped(self) -> bool:
         return self.origin.startswith(str(SHIPPED))
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.is_shipped else 1 if ", line " in self.origin else 2
 
 
 Settings = dict[str, _Setting]
@@ -52,6 +62,7 @@ def load_config(path: str | os.PathLike[str] = "base.yml", *overrides: str) -> C
 def to_yaml(config: Config) -> str:
     """Every key with its resolved value, as a file that `load_config` reads back."""
     values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
+    values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -78,7 +89,9 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Settings:
 def _read_overrides(overrides: Sequence[str]) -> Settings:
     for override in overrides:
         if "=" not in override:
-            raise ConfigError(f"Expected key=value, but got {override!r}. Put no spaces around the = sign.")
+            raise ConfigError(
+                f"Expected key=value, but got {without_secrets(override)!r}. Put no spaces around the = sign."
+            )
     pairs = (override.split("=", 1) for override in overrides)
     return _collect((key, _Setting(unquoted(text), "the command line", Path.cwd())) for key, text in pairs)
 
@@ -92,10 +105,17 @@ def _collect(entries: Iterable[tuple[str, _Setting]]) -> Settings:
     settings: Settings = {}
     for written, setting in entries:
         key = maxtext.RENAMED.get(written, written)
+        setting = dataclasses.replace(setting, raw=_without_secrets(setting.raw, setting.secrets))
         if key in settings and canonical(settings[key].raw) != canonical(setting.raw):
             logger.warning(f"{key} is given twice ({setting.origin}); the last value wins: {_shown(key, setting)}")
         settings[key] = setting
     return settings
+
+
+def _without_secrets(raw: Raw, found: dict[str, str]) -> Raw:
+    if isinstance(raw, dict):
+        return {name: _without_secrets(value, found) for name, value in raw.items()}
+    return without_secrets(raw, found) if isinstance(raw, str) else [_without_secrets(item, found) for item in raw]
 
 
 def _read_model(settings: Settings, explicit: Settings) -> Settings:
@@ -141,6 +161,10 @@ def _validate(settings: Settings) -> Config:
     values["model_name"] = values.get("model_name") or "default"
     values["run_name"] = values.get("run_name") or os.environ.get("JOBSET_NAME") or values["model_name"]
     values["base_output_directory"] = values.get("base_output_directory") or KEYS["base_output_directory"].default
+    secrets = {address: secret for setting in settings.values() for address, secret in setting.secrets.items()}
+    values["secrets"] = tuple(secrets.items())
+    configure(Access(secrets=secrets))
+    values |= _overruled_source_keys(values, settings)
     values |= resolve_paths(values, lambda key: settings[key].folder if key in settings else Path.cwd())
 
     sections: dict[str, Any] = {}
@@ -151,24 +175,22 @@ def _validate(settings: Settings) -> Config:
             mistakes += [_explain(detail, settings) for detail in error.errors()]
     if mistakes:
         raise ConfigError("\n".join(dict.fromkeys(mistakes)))
-    return _check_across_sections(Config(**sections), settings)
+    data = sections["data"]
+    sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources})
+    configure(data.access)
+    given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
+    return check_across_sections(Config(**sections), given)
 
 
-def _check_across_sections(config: Config, settings: Settings) -> Config:
-    data = config.data
-    names_files = not settings["grain_train_files"].is_shipped or data.grain_train_mixture_config_path
-    for key in ("dataset_path", "dataset_name"):
-        if key in settings and canonical(settings[key].raw) and data.dataset_type == "grain" and not names_files:
-            raise ConfigError(f"{key} is for MaxText's TFDS pipeline, which maxdata lacks. Set grain_train_files.")
-    if 0 < config.batch.expansion_factor_real_data < 1:
-        logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
-    if data.dataset_type == "grain" and not data.train_sources:
-        raise ConfigError("grain_train_files is empty. Set it to a file, a folder or a glob.")
-    if data.dataset_type == "grain" and config.evaluation.eval_interval > 0 and not data.eval_sources:
-        raise ConfigError("eval_interval is set, but grain_eval_files is empty. Name the files to evaluate on.")
-    if data.eval_sources and config.evaluation.eval_interval <= 0:
-        logger.warning("grain_eval_files is not used until eval_interval is set.")
-    return config
+def _overruled_source_keys(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """`sources` and the short forms exclude each other. The command line beats a file."""
+    short_forms = [key for key in ("grain_train_files", "grain_train_mixture_config_path") if values.get(key)]
+    if not values.get("sources") or not short_forms:
+        return {}
+    rival = max(short_forms, key=lambda key: settings[key].rank)
+    if settings[rival].rank == settings["sources"].rank:
+        raise ConfigError(f"sources and {rival} are both set. Keep one of them.")
+    return {"sources": ()} if settings[rival].rank > settings["sources"].rank else dict.fromkeys(short_forms, "")
 
 
 def _unknown_key(key: str, setting: _Setting) -> str:
@@ -184,6 +206,12 @@ def _explain(detail: Any, settings: Settings) -> str:
     reason = reason.split(", unable to")[0].replace("valid tuple", "list, such as [a,b]")
     reason = reason.replace("a valid boolean", "true or false")
     key = detail["loc"][0] if detail["loc"] else None
+    if key in _ENTRY_TYPES and key in settings and len(detail["loc"]) > 1:
+        _, entry, *field = detail["loc"]
+        names = ", ".join(field.name for field in dataclasses.fields(_ENTRY_TYPES[key]))
+        if detail["type"] in ("unexpected_keyword_argument", "dataclass_type"):
+            reason = f"an entry's settings are {names}"
+        return f"{key} ({settings[key].origin}), {', '.join([f'entry {entry + 1}', *map(str, field)])}: {reason}."
     return f"{_shown(key, settings[key])} ({settings[key].origin}): {reason}." if key in settings else f"{reason}."
 
 

@@ -52,7 +52,6 @@ WITHOUT_EFFECT = (
     "dataset_path",
     "eval_dataset_name",
     "eval_split",
-    "train_split",
     # Tuning of its per-row pipeline.
     "grain_data_source_max_workers",
     "grain_num_threads",
@@ -84,7 +83,7 @@ _EQUIVALENT_VALUES = {("grain_packing_type", "first_fit"): "best_fit"}
 _ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {"tokenizer_type": ("huggingface",), "decoder_block": ("mistral",)}
 _LACKING_VALUES = {
     "attention": ("flash", "cudnn_flash_te", "cudnn_flash_jax", "paged"),
-    "dataset_type": ("tfds", "hf", "c4_mlperf", "olmo_grain"),
+    "dataset_type": ("tfds", "c4_mlperf", "olmo_grain"),
     "remat_policy": ("custom", "qkv_proj_offloaded", "minimal_offloaded", "save_dot_with_context_except_mlp"),
 }
 

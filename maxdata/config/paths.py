@@ -9,12 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from maxdata.config.hub import hub_sources
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.config.sources import format_sources, parse_sources, read_mixture_file
 from maxdata.errors import ConfigError
+from maxdata.storage import is_url, join
+from maxdata.storage.access import SCHEMES
 
 _OUTPUTS = ("base_output_directory", "data_cache_dir", "jax_cache_dir", "metrics_file")
 _INPUTS = ("load_parameters_path", "load_full_state_path", "grain_train_mixture_config_path")
+_WRITABLE_SCHEMES = ("gs", "s3")
 
 
 def resolve_paths(values: dict[str, Any], folder_of: Callable[[str], Path]) -> dict[str, Any]:
@@ -28,35 +32,51 @@ def resolve_paths(values: dict[str, Any], folder_of: Callable[[str], Path]) -> d
     resolved |= {key: resolver(key)(text[key]) for key in _INPUTS if text.get(key)}
     if not text.get("data_cache_dir") and "base_output_directory" in resolved:
         resolved["data_cache_dir"] = os.path.join(resolved["base_output_directory"], "data_cache")
+    if isinstance(values.get("plugins"), list):
+        resolved["plugins"] = [resolver("plugins")(str(path)) for path in values["plugins"]]
 
     tokenizer = text.get("tokenizer_path")
     if tokenizer and tokenizer != BYTE_TOKENIZER:
         path = resolver("tokenizer_path")(tokenizer)
         resolved["tokenizer_path"] = tokenizer if _is_hub_name(tokenizer, path) else path
 
-    for key, derived in (("grain_train_files", "train_sources"), ("grain_eval_files", "eval_sources")):
-        if key in text:
-            resolved[derived] = parse_sources(key, text[key], resolver(key))
-            resolved[key] = format_sources(resolved[derived])
+    for role in ("train", "eval"):
+        key = f"grain_{role}_files"
+        if text.get("dataset_type") == "hf":
+            resolved[f"{role}_sources"] = hub_sources(text, role, resolver("hf_path"))
+        elif key in text:
+            resolved[f"{role}_sources"] = parse_sources(key, text[key], resolver(key))
+            resolved[key] = format_sources(resolved[f"{role}_sources"])
     key = "grain_train_mixture_config_path"
     if key in resolved:
-        find = functools.partial(_find_input, key, Path(resolved[key]).parent)
+        find = functools.partial(_find_input, key, os.path.dirname(resolved[key]))
         resolved["train_sources"] = read_mixture_file(key, resolved[key], find)
+    if values.get("sources") and isinstance(values["sources"], list):
+        resolved["sources"] = [_with_absolute_files(entry, resolver("sources")) for entry in values["sources"]]
     return resolved
 
 
-def _absolute(key: str, folder: Path, path: str) -> str:
-    if re.match(r"[a-z][a-z0-9]+://", path):
-        scheme = path.split("://")[0]
-        raise ConfigError(f"{key}: maxdata cannot use {scheme}:// addresses. Give a local or mounted path.")
-    path = path.replace("{stdlib}", sysconfig.get_path("stdlib"))
-    return os.path.abspath(folder / os.path.expanduser(path))
+def _with_absolute_files(entry: Any, resolve: Callable[[str], str]) -> Any:
+    has_files = isinstance(entry, dict) and entry.get("files") and isinstance(entry["files"], str)
+    return entry | {"files": resolve(entry["files"])} if has_files else entry
 
 
-def _find_input(key: str, folder: Path, path: str) -> str:
+def _absolute(key: str, folder: Path | str, path: str) -> str:
+    path = path.removeprefix("file://").replace("{stdlib}", sysconfig.get_path("stdlib"))
+    path = join(str(folder), os.path.expanduser(path))
+    if not is_url(path):
+        return os.path.abspath(path)
+    scheme, schemes = path.partition("://")[0], _WRITABLE_SCHEMES if key in _OUTPUTS else SCHEMES
+    if scheme not in schemes:
+        choices = ", ".join(f"{scheme}://" for scheme in schemes)
+        raise ConfigError(f"{key}: maxdata cannot use {scheme}:// addresses here. Give a local path, or {choices}.")
+    return path.rstrip("/")
+
+
+def _find_input(key: str, folder: Path | str, path: str) -> str:
     """Looks beside the file that names the path, then in the working directory, as MaxText does."""
     candidates = [_absolute(key, base, path) for base in (folder, Path.cwd())]
-    if candidates[0] != candidates[1]:
+    if candidates[0] != candidates[1] and not is_url(candidates[0]):
         for base, candidate in zip((folder, Path.cwd()), candidates, strict=True):
             if os.path.exists(candidate) or next(glob.iglob(path, root_dir=base, recursive=True), None):
                 return candidate

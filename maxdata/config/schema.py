@@ -10,7 +10,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from maxdata.config.sources import SourceConfig
+from maxdata.config.mixture import (
+    Columns,
+    HeldOutShare,
+    SourceConfig,
+    StageConfig,
+    TextSplit,
+    TokenId,
+    TokenType,
+)
+from maxdata.storage import Access, Location, locate
 
 BYTE_TOKENIZER = "bytes"
 DEFAULT_STEPS = 300
@@ -25,7 +34,6 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 CountOrOff = Annotated[int, Field(ge=-1)]
-Columns = Annotated[tuple[str, ...], Field(min_length=1)]
 FloatType = Literal["bfloat16", "float32"]
 RematPolicy = Literal[
     "none",
@@ -67,8 +75,8 @@ class RunConfig(Section):
         return name
 
     @property
-    def directory(self) -> Path:
-        return Path(self.base_output_directory, self.run_name)
+    def directory(self) -> Location:
+        return locate(self.base_output_directory) / Path(self.run_name).as_posix()
 
 
 class RuntimeConfig(Section):
@@ -169,24 +177,55 @@ class BatchConfig(_Rows):
     per_device_batch_size: Positive = key("Rows per device and microbatch; may be below 1.")
     gradient_accumulation_steps: Count = key("Microbatches per step.", 1)
     global_batch_size: Count | None = key("Rows per step in all. Overrides `per_device_batch_size`.", None)
+    enable_rampup_batch_size: bool = key("Start with a smaller batch, and grow it in equal increments.", False)
+    global_rampup_samples: Count = key("Rows that the ramp lasts.", 500)
+    per_device_batch_size_start: Positive = key("`per_device_batch_size` at the ramp's start.", 4.0)
+    per_device_batch_size_increment: Positive = key("What the ramp adds to it at a time.", 2.0)
+    global_batch_size_start: Count | None = key("The ramp's start, if `global_batch_size` is set.", None)
+    global_batch_size_increment: Count | None = key("What the ramp adds to it at a time. Unset: the start.", None)
     expansion_factor_real_data: float = key("Above 1: only one host in so many reads rows.", -1.0)
     eval_per_device_batch_size: NonNegative = key("Rows per device in evaluation. 0: as in training.", 0.0)
+
+    @model_validator(mode="after")
+    def _ramp_rises(self) -> Self:
+        name = "global_batch_size" if self.global_batch_size else "per_device_batch_size"
+        start, end = getattr(self, f"{name}_start"), getattr(self, name)
+        if self.enable_rampup_batch_size and not (start and start < end):
+            raise ValueError(f"enable_rampup_batch_size needs a {name}_start below {name}={end:g}")
+        return self
 
 
 class DataConfig(_Rows):
     """Data"""
 
-    dataset_type: Literal["grain", "synthetic"] = key("Your files, or one random batch again and again.", "grain")
+    dataset_type: Literal["grain", "hf", "synthetic"] = key("Your files, a hub dataset, or one random batch.", "grain")
     grain_train_files: str = key("A file, folder or glob; or a mixture, `a*,0.3;b*,0.7`.")
     grain_eval_files: str = key("The same for evaluation, where weights do not matter.", "")
     grain_train_mixture_config_path: str = key("A JSON mixture that replaces `grain_train_files`.", "")
-    grain_file_type: str = key("`arrayrecord`, `jsonl` or `text`. Unset: told by name and content.", "")
+    sources: tuple[SourceConfig, ...] = key("A list with settings by source, in place of `grain_train_files`.", ())
+    mixture_stages: tuple[StageConfig, ...] = key("A list of later `weights`, each from a `step` or `tokens` on.", ())
+    skip_data_steps: tuple[str, ...] = key("Ranges `A:B`: at step A, pass over the rows of steps A to B - 1.", ())
+    held_out_fraction: HeldOutShare = key("The share of documents that is evaluated on and never trained on.", 0.0)
+    hf_path: str = key("With `dataset_type=hf`: a hub dataset, perhaps with `@revision`.", "")
+    hf_name: str = key("Its configuration. Unset: its default one.", "")
+    hf_data_dir: str = key("A folder within it.", "")
+    hf_train_files: str = key("A file or glob within that. Unset: the files of `train_split`.", "")
+    hf_eval_files: str = key("The same for evaluation. Unset: the files of `hf_eval_split`.", "")
+    train_split: str = key("The hub dataset's split to train on.", "train")
+    hf_eval_split: str = key("Its split to evaluate on.", "")
+    grain_file_type: str = key("A format's name, such as `jsonl`. Unset: told by name and content.", "")
+    text_split: TextSplit = key("A text file's documents: `file`, `line` or `blank_line`.", "file")
+    text_delimiter: str = key("Text files' documents end at this string instead.", "")
+    document_separator_id: TokenId | None = key("In records of ids, a document ends after each such id.", None)
+    token_dtype: TokenType = key("The type of ids that are stored as raw bytes.", "int64")
+    record_transform: str = key("The name of a registered function that each record goes through.", "")
+    plugins: tuple[str, ...] = key("Python files of yours to run first, which register formats and transforms.", ())
     train_data_columns: Columns = key("The field to train on. Several are joined, text by a newline.", ("text",))
     eval_data_columns: Columns | None = key("The same for evaluation. Unset: as in training.", None)
     tokenize_train_data: bool = key("False: the field holds token ids, used as they are.", True)
     tokenize_eval_data: bool | None = key("The same for evaluation. Unset: as in training.", None)
     tokenizer_path: str = key("A SentencePiece file, `tokenizer.json`, folder or hub name; or `bytes`.")
-    hf_access_token: str = key("For a gated hub tokenizer. Unset: `$HF_TOKEN`. Never saved.", "", repr=False)
+    hf_access_token: str = key("For a gated tokenizer or dataset. Unset: `$HF_TOKEN`. Never saved.", "", repr=False)
     add_bos: bool = key("Start each text with BOS.", True)
     add_eos: bool = key("End each text with EOS.", True)
     packing: bool = key("Put several pieces in a row.", True)
@@ -197,16 +236,37 @@ class DataConfig(_Rows):
     enable_data_shuffling: bool = key("Shuffle splits and rows.", True)
     data_shuffle_seed: Seed = key("Seed of the shuffle.", 0)
     shuffle_window_tokens: Count = key("Size of a full shuffle window.", 2**30)
+    enable_global_shuffle: bool = key("Shuffle all rows of a source at once. Tokenizes everything first.", False)
     data_split_bytes: Count = key("Size of the pieces into which files are cut.", 2**21)
     on_bad_record: Literal["error", "skip"] = key("Stop at a bad record, or skip and count it.", "error")
     max_bad_record_fraction: Share = key("The share of records that may be skipped, beyond a first few.", 0.01)
     data_cache_dir: str = key("Where blocks are kept. Unset: `data_cache` in `base_output_directory`.", "")
+    data_cache_max_bytes: Count | None = key("Delete the oldest blocks beyond this size. Unset: no limit.", None)
+    storage_timeout_seconds: Positive = key("How long one request to a store may take.", 60.0)
+    storage_attempts: Count = key("How often a request is tried.", 8)
     grain_worker_count: CountOrOff = key("Loader processes per host. 0 or -1: threads of the trainer.", 0)
     grain_per_worker_buffer_size: Count = key("Batches that each worker keeps ready.", 1)
 
     # Not keys: the loader derives these from the keys above.
     train_sources: tuple[SourceConfig, ...] = ()
     eval_sources: tuple[SourceConfig, ...] = ()
+    secrets: tuple[tuple[str, str], ...] = Field((), repr=False)  # Taken out of addresses.
+
+    @property
+    def access(self) -> Access:
+        return Access(self.storage_timeout_seconds, self.storage_attempts, self.hf_access_token, dict(self.secrets))
+
+    @property
+    def skipped_steps(self) -> list[range]:
+        return [range(*map(int, text.split(":"))) for text in self.skip_data_steps]
+
+    @field_validator("skip_data_steps")
+    @classmethod
+    def _are_ranges(cls, ranges: tuple[str, ...]) -> tuple[str, ...]:
+        for text in ranges:
+            if not re.fullmatch(r"[0-9]+:[0-9]+", text) or not range(*map(int, text.split(":"))):
+                raise ValueError(f"{text!r} is not a range A:B with A below B, such as 4100:4200")
+        return ranges
 
     @model_validator(mode="after")
     def _piece_limit_needs_best_fit(self) -> Self:

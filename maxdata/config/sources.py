@@ -1,20 +1,14 @@
 """The ways to name sources: a path, MaxText's mixture string, and its JSON mixture file."""
 
-import dataclasses
 import json
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
-
-
-@dataclasses.dataclass(frozen=True)
-class SourceConfig:
-    name: str
-    files: str  # An absolute file, folder or glob.
-    weight: float
+from maxdata.storage import locate
 
 
 def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:
@@ -32,7 +26,7 @@ def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[S
 
 def read_mixture_file(key: str, path: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:
     try:
-        entries = json.loads(Path(path).read_bytes())
+        entries = json.loads(locate(path).read_bytes())
         sources = tuple(
             SourceConfig(name, resolve(entry["path"]), float(entry["weight"])) for name, entry in entries.items()
         )

@@ -47,7 +47,7 @@ class BlockCache:
         self._alone = False  # The others' blocks do not arrive: perhaps this disk is not shared.
 
     def path(self, split: Split) -> Path:
-        parts = [(part.path, part.index, part.count, file.size, file.modified_ns, file.format) for file, part in split]
+        parts = [(part.path, part.index, part.count, file.size, file.stamp, file.format) for file, part in split]
         identity = [blocks.VERSION, self._recipe.role, self._recipe.identity(), parts]
         key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         return self._directory / key[:2] / key[2:34]

@@ -4,18 +4,18 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import blocks
-from maxdata.data.formats import detect_format
-from maxdata.data.listing import File, list_files
+from maxdata.data.formats import File
+from maxdata.data.listing import list_files
 from maxdata.data.recipe import Recipe
 from maxdata.data.tokenizers import Tokenizer, load_tokenizer
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
+from maxdata.storage import Location, locate
 
 Role = Literal["train", "eval"]
 
@@ -44,21 +44,23 @@ class Corpus:
     config: DataConfig
     recipe: Recipe
     sources: Sequence[SourceFiles]
-    ledger_directory: Path | None = None  # A run's own. Without one, ledgers live in the cache.
+    ledger_directory: Location | None = None  # A run's own. Without one, ledgers live in the cache.
 
     def settings(self) -> dict[str, Any]:
         return self.recipe.identity() | {key: getattr(self.config, key) for key in _ORDER_KEYS}
 
-    def ledger_of(self, source: int) -> Path:
+    def ledger_of(self, source: int) -> Location:
         if self.ledger_directory:
             return self.ledger_directory / str(source)
         # Unlike a run's ledger, one in the cache must not outlive an edit or a change in what counts as an error.
         files = self.sources[source].files
         identity = [
             [blocks.VERSION, self.settings(), self.config.on_bad_record, self.config.max_bad_record_fraction],
-            [self.sources[source].root, *((file.name, file.size, file.modified_ns, file.format) for file in files)],
+            [self.sources[source].root, *((file.name, file.size, file.stamp, file.format) for file in files)],
         ]
-        return Path(self.config.data_cache_dir, "ledgers", hashlib.sha256(json.dumps(identity).encode()).hexdigest())
+        return (
+            locate(self.config.data_cache_dir) / "ledgers" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        )
 
 
 def open_corpus(config: DataConfig, role: Role = "train", output_directory: str | None = None) -> Corpus:
@@ -85,8 +87,7 @@ def vocab_size_of(config: DataConfig, tokenizer: Tokenizer | None = None) -> int
 
 def _find_files(source: SourceConfig, role: Role, own_folders: tuple[str, ...], file_type: str) -> SourceFiles:
     try:
-        root, files = list_files(source.files, own_folders)
-        files = [dataclasses.replace(file, format=detect_format(f"{root}/{file.name}", file_type)) for file in files]
+        root, files = list_files(dataclasses.replace(source, format=file_type), own_folders, 2**21)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check grain_{role}_files.") from None
     if not files:

@@ -1,48 +1,116 @@
 """Finds the files of a source."""
 
 import dataclasses
+import errno
 import glob
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from maxdata.config import SourceConfig
+from maxdata.data.formats import FORMATS, File
+from maxdata.data.formats.detection import detect_formats
+from maxdata.data.formats.file_list import is_list, listed_names
 from maxdata.errors import DataError
 from maxdata.log import logger
+from maxdata.storage import Entry, RemotePath, describe, is_url, join
+from maxdata.storage.clients import CONNECTIONS
 
-_SIDE_FILES = re.compile(r"(README|LICENSE)(\.\w+)?|_SUCCESS|(dataset_info|features)\.json")
-
-
-@dataclasses.dataclass(frozen=True)
-class File:
-    name: str  # Relative to the source's root, so that a corpus can move.
-    size: int
-    modified_ns: int
-    format: str = ""
+_SIDE_FILES = re.compile(
+    r"(README|LICENSE)(\.\w+)?|_SUCCESS|_(common_)?metadata|(dataset_infos?|features)\.json|.*_\$folder\$"
+)
 
 
-def list_files(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[File]]:
-    """The folder at which an absolute path or glob starts, and its files sorted by relative name.
+def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: int) -> tuple[str, list[File]]:
+    """The folder at which the source's path or glob starts, and its files sorted by relative name.
 
     `own_folders` hold what maxdata writes, which must not be found inside a corpus.
     """
+    pattern, unlistable = source.files, None
+    try:
+        root, found = _match_remote(pattern, own_folders) if is_url(pattern) else _match_local(pattern, own_folders)
+    except OSError as error:
+        if not pattern.startswith("http") or error.errno == errno.EIO:
+            raise
+        root, found, unlistable = os.path.dirname(pattern), [], error  # A format may know what names to ask for.
+    entries = {entry.name: entry for entry in found}
+    is_of_lists = bool(entries) and all(map(is_list, entries))
+    if is_of_lists:
+        entries = _describe_listed(root, listed_names(root, list(entries)))
+    order = {name: place for place, name in enumerate(entries)} if is_of_lists else {}
+
+    formats = [format for format in FORMATS.values() if not source.format or source.format == format.name]
+    files = [file for format in formats for file in format.claim(root, pattern, entries)]
+    if not is_of_lists:
+        _drop_side_files(root, pattern, entries)
+    files += detect_formats(root, list(entries.values()), source.format or "", split_bytes)
+    if unlistable and not files:
+        raise unlistable
+    return root, sorted(files, key=lambda file: (order.get(file.name, 0), file.name))
+
+
+def _drop_side_files(root: str, pattern: str, entries: dict[str, Entry]) -> None:
+    for name in [name for name in entries if is_list(name) or _SIDE_FILES.fullmatch(name.rpartition("/")[2])]:
+        if join(root, name) != pattern:
+            logger.warning(f"{join(root, name)} is left out, because it describes the data.")
+            del entries[name]
+
+
+def _describe_listed(root: str, places: dict[str, str]) -> dict[str, Entry]:
+    def describe_listed(name: str) -> Entry:
+        try:
+            return dataclasses.replace(describe(join(root, name)), name=name)
+        except OSError as error:
+            raise DataError(f"{places[name]} names {join(root, name)}: {error.strerror}. Mend the list.") from None
+
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        mapping = pool.map if any(map(is_url, [root, *places])) else map
+        return {entry.name: entry for entry in mapping(describe_listed, places)}
+
+
+def _match_remote(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Entry]]:
+    try:
+        return os.path.dirname(pattern), [describe(pattern)]
+    except (FileNotFoundError, IsADirectoryError):
+        if pattern.startswith("http") and not glob.has_magic(pattern):
+            raise
+    from fsspec.utils import glob_translate
+
+    steps = pattern.split("/")
+    fixed = next((at for at, step in enumerate(steps) if at > 2 and glob.has_magic(step)), len(steps))
+    root, rest = "/".join(steps[:fixed]), "/".join(steps[fixed:])
+    matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}" if rest else "").match
+    excluded = tuple(f"{folder}/" for folder in own_folders if not f"{root}/".startswith(f"{folder}/"))
+    try:
+        entries = [entry for entry in RemotePath(root).list_tree() if matches(entry.name)]
+    except FileNotFoundError:
+        entries = []
+    for folder in excluded:
+        if any(f"{root}/{entry.name}".startswith(folder) for entry in entries):
+            logger.warning(f"{folder} is left out of the data, because maxdata writes there.")
+    entries = [
+        entry for entry in entries if "/." not in f"/{entry.name}" and not f"{root}/{entry.name}".startswith(excluded)
+    ]
+    return root if entries or rest else os.path.dirname(root), entries
+
+
+def _match_local(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Entry]]:
     root = Path(pattern)
     while not os.path.isdir(root):
         root = root.parent
     rest = os.path.relpath(pattern, root)
     matches = [rest] if os.path.lexists(pattern) else glob.glob(rest, root_dir=root, recursive=True)
     excluded = tuple(folder + os.sep for folder in own_folders if not root.is_relative_to(folder))
+    prefix = os.path.join(root, "")
     paths: set[str] = set()
     for match in matches:
-        path = os.path.normpath(root / match)
+        path = os.path.normpath(prefix + match)
         ancestors = () if path == str(root) else (os.path.realpath(root),)
         paths.update(_walk(path, excluded, ancestors) if os.path.isdir(path) else [path])
-    for path in sorted(path for path in paths - {pattern} if _SIDE_FILES.fullmatch(os.path.basename(path))):
-        logger.warning(f"{path} is left out, because it describes the data.")
-        paths.remove(path)
-    prefix = os.path.join(root, "")
-    files = [_describe(path, path.removeprefix(prefix)) for path in sorted(paths) if not path.startswith(excluded)]
-    return str(root), files
+    kept = (path for path in sorted(paths) if not path.startswith(excluded))
+    return str(root), [_describe(path, path.removeprefix(prefix)) for path in kept]
 
 
 def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -60,8 +128,8 @@ def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) ->
             yield entry.path
 
 
-def _describe(path: str, name: str) -> File:
+def _describe(path: str, name: str) -> Entry:
     if not os.path.isfile(path):
         raise DataError(f"{path} is a broken link, a pipe or a device. maxdata needs files that it can read again.")
     status = os.stat(path)
-    return File(name, status.st_size, status.st_mtime_ns)
+    return Entry(name, status.st_size, str(status.st_mtime_ns))

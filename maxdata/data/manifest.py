@@ -3,13 +3,12 @@
 import dataclasses
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import read_document, write_document
+from maxdata.storage import Location, read_document, write_document
 
 VERSION = 1  # Also the version of the row order.
 
@@ -37,11 +36,11 @@ def digest(corpus: Corpus) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
 
-def write_manifest(corpus: Corpus, path: Path) -> None:
+def write_manifest(corpus: Corpus, path: Location) -> None:
     write_document(path, VERSION, describe(corpus))
 
 
-def hold_to_manifest(corpus: Corpus, path: Path) -> Corpus:
+def hold_to_manifest(corpus: Corpus, path: Location) -> Corpus:
     """The corpus as it was at the first launch. Raises DataError if that cannot be had any more."""
     then, now = read_document(path, VERSION), describe(corpus)
     changes = [

@@ -90,7 +90,7 @@ class SourceBlocks:
         assert fault is not None
         file, part = self.splits[split][fault.file]
         format = FORMATS[file.format]
-        place = format.describe_record(part.path, format.records_before(part) + fault.record)
+        place = format.describe_record(part, format.records_before(part) + fault.record)
         return f"{part.path}, {place}: {fault.reason}."
 
     def keep_only(self, splits: Iterable[int]) -> None:

@@ -4,8 +4,7 @@ import bisect
 import os
 from collections.abc import Sequence
 
-from maxdata.data.formats import FORMATS, Part
-from maxdata.data.listing import File
+from maxdata.data.formats import FORMATS, File, Part
 
 _MAX_FILES_IN_SPLIT = 1024  # Opening files, not reading them, is what small ones cost.
 
@@ -29,7 +28,9 @@ class Splits:
                 self._groups[-1].append(file)
                 room -= file.size
                 continue
-            parts = max(1, -(-file.size // split_bytes)) if FORMATS[file.format].divisible else 1
+            parts = (
+                max(1, -(-file.size // split_bytes)) if FORMATS[file.format].divisible and not file.compressed else 1
+            )
             self._groups.append([file])
             self._first_split.append(self._first_split[-1] + parts)
             room = split_bytes - file.size
@@ -41,6 +42,6 @@ class Splits:
         group = bisect.bisect_right(self._first_split, split) - 1
         first, stop = self._first_split[group : group + 2]
         return [
-            (file, Part(os.path.join(self._root, file.name), split - first, stop - first))
+            (file, Part(os.path.join(self._root, file.name), split - first, stop - first, file))
             for file in self._groups[group]
         ]

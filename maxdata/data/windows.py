@@ -7,16 +7,15 @@ rows are shuffled together. Where windows end is part of the stored row order.
 import bisect
 import dataclasses
 import functools
-import glob
+import re
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 
 from maxdata.config import DataConfig
 from maxdata.data.shuffle import derive_key, permute, spread
 from maxdata.errors import DataError
-from maxdata.storage import read_document, write_document
+from maxdata.storage import Location, list_tree, read_document, write_document
 
 LEDGER_VERSION = 1
 FIRST_WINDOW_TOKENS = 2**21
@@ -105,11 +104,11 @@ def cut_epoch(epoch: int, split_rows: np.ndarray, split_checksums: np.ndarray, c
 class Ledger:
     """One file per window, named by its first row. Finding any row takes one listing and one read."""
 
-    def __init__(self, directory: Path, writable: bool, is_in_cache: bool) -> None:
+    def __init__(self, directory: Location, writable: bool, is_in_cache: bool) -> None:
         self._directory = directory
         self._writable = writable
         self._is_in_cache = is_in_cache
-        names = glob.glob("[0-9]*.json", root_dir=directory)
+        names = [entry.name for entry in list_tree(directory) if re.fullmatch(r"[0-9]+\.json", entry.name)]
         self._first_rows = sorted(int(name.removesuffix(".json")) for name in names)
         self._windows: dict[int, Window] = {}
 
@@ -137,5 +136,5 @@ class Ledger:
             document = {field.name: getattr(window, field.name) for field in dataclasses.fields(window)}
             write_document(self._path(window.first_row), LEDGER_VERSION, document)
 
-    def _path(self, first_row: int) -> Path:
+    def _path(self, first_row: int) -> Location:
         return self._directory / f"{first_row:015d}.json"

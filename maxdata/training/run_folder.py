@@ -1,9 +1,6 @@
 """What a run keeps on disk. docs/storage.md describes the formats."""
 
 import dataclasses
-import os
-import shutil
-from pathlib import Path
 from typing import Any
 
 from maxdata.config import Config, ModelConfig, to_yaml
@@ -11,7 +8,8 @@ from maxdata.data.corpus import Corpus
 from maxdata.data.manifest import hold_to_manifest, write_manifest
 from maxdata.errors import ConfigError
 from maxdata.log import logger
-from maxdata.storage import publish, read_document, write_document, writing
+from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
+from maxdata.training.checkpoint_paths import newest_in
 from maxdata.training.history import Phase
 
 HISTORY_VERSION = 1
@@ -47,7 +45,7 @@ class Progress:
         return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
 
     @classmethod
-    def read(cls, checkpoint: Path, model: ModelConfig) -> "Progress":
+    def read(cls, checkpoint: Location, model: ModelConfig) -> "Progress":
         """Raises ConfigError if the checkpoint's weights do not fit the model."""
         document = read_document(checkpoint / "progress" / "metadata", CHECKPOINT_VERSION)
         saved, wanted = document["model"], model.model_dump(mode="json")
@@ -68,7 +66,7 @@ class Progress:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
@@ -77,8 +75,8 @@ class RunFolder:
         self._ledgers = path / "data" / "ledger"
         self._history = path / "history.json"
 
-    def newest_checkpoint(self) -> Path | None:
-        return _newest_in(self.checkpoints)
+    def newest_checkpoint(self) -> Location | None:
+        return newest_in(self.checkpoints)
 
     def adopt(self, corpus: Corpus) -> Corpus:
         """The corpus as this run first saw it, with the run's own ledgers."""
@@ -92,10 +90,10 @@ class RunFolder:
         with writing(self.path):
             for file in (self._history, self.manifest, self.metrics):
                 file.unlink(missing_ok=True)
-            for folder in filter(Path.exists, (self._ledgers, self.tensorboard)):
-                shutil.rmtree(folder)
-            if parent and parent._ledgers.exists():
-                shutil.copytree(parent._ledgers, self._ledgers, ignore=shutil.ignore_patterns(".*"))
+            for folder in (self._ledgers, self.tensorboard):
+                remove_tree(folder)
+            if parent:
+                copy_tree(parent._ledgers, self._ledgers)
         if corpus:
             write_manifest(corpus, self.manifest)
 
@@ -107,23 +105,3 @@ class RunFolder:
         if not self._history.exists():
             return []
         return [Phase(**phase) for phase in read_document(self._history, HISTORY_VERSION)["phases"]]
-
-
-def find_checkpoint(key: str, given: str) -> Path:
-    """Takes a step's folder or its `items`, or a run or `checkpoints` folder for the newest step."""
-    path = Path(given)
-    for step in (
-        path,
-        path.parent if path.name == "items" else None,
-        _newest_in(path),
-        _newest_in(path / "checkpoints"),
-    ):
-        if step and (step / "progress").is_dir():
-            return step
-    raise ConfigError(f"{key}: there is no maxdata checkpoint at {path}.\nGive a path like RUN/checkpoints/100/items.")
-
-
-def _newest_in(folder: Path) -> Path | None:
-    """Orbax gives a step's folder its bare number only when the save is complete."""
-    steps = [name for name in os.listdir(folder) if name.isdecimal()] if folder.is_dir() else []
-    return folder / max(steps, key=int) if steps else None

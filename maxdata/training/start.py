@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from pathlib import Path
 
 import jax
 
@@ -15,8 +14,10 @@ from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
+from maxdata.storage import Location
+from maxdata.training.checkpoint_paths import find_checkpoint
 from maxdata.training.history import Phase, continue_history, microbatches
-from maxdata.training.run_folder import Progress, RunFolder, find_checkpoint
+from maxdata.training.run_folder import Progress, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Start:
     corpus: Corpus | None  # None for synthetic data.
     progress: Progress
     steps: int
-    state_checkpoint: Path | None
-    weights_checkpoint: Path | None
+    state_checkpoint: Location | None
+    weights_checkpoint: Location | None
 
     @property
     def position(self) -> Position | None:
@@ -81,7 +82,7 @@ def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices
     return Start(corpus, progress, steps, state_checkpoint, weights_checkpoint)
 
 
-def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Path | None:
+def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Location | None:
     newest = folder.newest_checkpoint()
     if len(set(cluster.exchange("the newest checkpoint", newest and newest.name))) > 1:
         raise ConfigError(f"The hosts see different checkpoints in {folder.path}. Put it on a disk that they share.")
@@ -93,7 +94,7 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Path | None:
     return newest
 
 
-def _given_checkpoint(config: Config, key: str) -> Path | None:
+def _given_checkpoint(config: Config, key: str) -> Location | None:
     given = getattr(config.checkpoint, key)
     return find_checkpoint(key, given) if given else None
 

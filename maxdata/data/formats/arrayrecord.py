@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from maxdata.data.formats.base import Format, Part, Record
-from maxdata.errors import DataError
+from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.records import DamagedFile, Record
 
 _RIEGELI_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 
@@ -14,6 +14,7 @@ _RIEGELI_SIGNATURE = bytes.fromhex("83af70d10d884a3f")
 class ArrayRecord(Format):
     name = "arrayrecord"
     file_names = re.compile(r"\.array_?record([-_.]?\d[\w-]*)?$")
+    divisible, streamed, compressible, has_signature = True, False, False, True
 
     def recognises(self, head: bytes) -> bool:
         return head.startswith(_RIEGELI_SIGNATURE)
@@ -43,7 +44,4 @@ def _opened(path: str) -> Iterator[Any]:
                 raise RuntimeError("its index cannot be read")
             yield reader
     except RuntimeError as error:
-        raise DataError(
-            f"{path} is damaged, cut short or not an ArrayRecord file: {str(error)[:200]}\n"
-            "Copy it again, or leave it out."
-        ) from None
+        raise DamagedFile(f"it is cut short, altered or not an ArrayRecord file ({str(error)[:200]})") from None

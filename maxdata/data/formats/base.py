@@ -1,68 +1,96 @@
 """What a file format must provide."""
 
 import abc
-import codecs
 import dataclasses
+import io
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import BinaryIO
 
-MAX_RECORD_BYTES = 2**28
+from maxdata.data.formats.compression import decompressed
+from maxdata.data.formats.records import Record
+from maxdata.storage import Entry, describe, open_file
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class File:
+    name: str  # Relative to the source's root, so that a corpus can move.
+    size: int
+    stamp: str  # Changes with the contents.
+    format: str
+    compressed: bool = False  # As a whole.
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    columns: tuple[str, ...] | None = ("text",)  # Dots may lead into nested fields. None: all are needed.
+    columns_key: str = "train_data_columns"  # For messages.
+    wants_ids: bool = False
+    text_split: str = "file"
+    text_delimiter: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
     """Piece `index` of a file cut into `count`. The format says what that covers, so cutting opens no file."""
 
-    path: str
+    path: str  # Local, or an address.
     index: int = 0
     count: int = 1
+    file: File | None = None
+    options: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+
+    @property
+    def size(self) -> int:
+        return self.file.size if self.file else describe(self.path).size
 
     def range_of(self, total: int) -> tuple[int, int]:
         """This part's share of `total` bytes or records."""
         return total * self.index // self.count, total * (self.index + 1) // self.count
 
+    def open(self) -> BinaryIO:
+        """The bytes as they are stored, with `seek`."""
+        return open_file(self.path, self.size)
 
-@dataclasses.dataclass(frozen=True)
-class BadRecord:
-    """A fault that the record's bytes alone determine, so every host would skip it alike."""
-
-    reason: str
-
-
-TOO_LARGE = BadRecord(f"it is larger than {MAX_RECORD_BYTES >> 20} MiB; cut it into several documents")
-
-# Named fields, or the text itself in a format that has no fields.
-Record = Mapping[str, Any] | str | BadRecord
+    def open_stream(self) -> io.BufferedReader:
+        """The whole file from its start, decompressed if need be. Reading may raise DamagedFile."""
+        return decompressed(self.open())
 
 
 class Format(abc.ABC):
-    name: str
-    file_names: re.Pattern[str]  # Searched in the lower-case name.
-    divisible = True
+    """Where parts and blocks end is part of the stored row order, so a released format never changes its flags."""
 
-    @abc.abstractmethod
-    def recognises(self, head: bytes) -> bool:
-        """Whether a file that starts so is in this format. Asked only if the name does not tell."""
+    name: str
+    file_names: re.Pattern[str] | str  # Searched in the lower-case name, less any ending such as .gz.
+    divisible = False  # A large file is cut into parts, by its size. Never one that is compressed as a whole.
+    streamed = True  # A part may hold any amount, so it yields blocks as it is read.
+    groups = True  # Small files may share a block.
+    compressible = True  # It is read through `open_stream`.
+    has_signature = False  # What `recognises` says beats the name.
 
     @abc.abstractmethod
     def read(self, part: Part) -> Iterator[Record]:
-        """The part's records in order. Raises DataError if the file as a whole is damaged."""
+        """The part's records in order. Raises DamagedFile for faults in the bytes, and lets any OSError pass."""
 
-    @abc.abstractmethod
+    def recognises(self, head: bytes) -> bool:
+        """Whether a file that starts so, after decompression, is in this format."""
+        return False
+
     def records_before(self, part: Part) -> int:
         """How many records the file's earlier parts hold."""
+        return 0
 
-    def describe_record(self, path: str, record: int) -> str:
+    def describe_record(self, part: Part, record: int) -> str:
+        """`record` counts from the file's start."""
         return f"record {record}"
 
+    def with_options(self, options: ReadOptions) -> "Format":
+        """For a format whose flags depend on the settings."""
+        return self
 
-def text_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding that a byte-order mark announces, else UTF-8, and the length of the mark."""
-    marks = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    return next(((encoding, len(mark)) for mark, encoding in marks.items() if head.startswith(mark)), ("utf-8", 0))
+    def claim(self, root: str, pattern: str, entries: dict[str, Entry]) -> list[File]:
+        """For a format of several files: removes them from `entries`, and gives those that hold records.
 
-
-def head_as_text(head: bytes) -> str:
-    encoding, mark_bytes = text_encoding(head)
-    return head[mark_bytes:].decode(encoding, "replace")
+        `entries` are what `pattern` matches, perhaps nothing, by their names relative to the folder `root`.
+        """
+        return []

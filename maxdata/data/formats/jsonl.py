@@ -1,22 +1,20 @@
-"""JSON Lines: one object per line. Blank lines are not records."""
+"""JSON Lines: one object per line."""
 
-import functools
-import itertools
 import json
-import os
 import re
 from collections.abc import Iterator
 
 import orjson
 
-from maxdata.data.formats.base import TOO_LARGE, BadRecord, Format, Part, Record, head_as_text
-from maxdata.data.formats.lines import read_lines
+from maxdata.data.formats.base import Part
+from maxdata.data.formats.encodings import head_as_text
+from maxdata.data.formats.json_array import JsonArray
+from maxdata.data.formats.lines import LineFormat
+from maxdata.data.formats.records import BadRecord, Record
 from maxdata.errors import DataError
 
-_LINE_COUNT_BYTES = 2**24
 
-
-class JsonLines(Format):
+class JsonLines(LineFormat):
     name = "jsonl"
     file_names = re.compile(r"\.(jsonl|ndjson|jsonlines|json)([-_.]?\d[\w-]*)?$")
 
@@ -24,44 +22,38 @@ class JsonLines(Format):
         return re.match(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:', head_as_text(head)) is not None
 
     def read(self, part: Part) -> Iterator[Record]:
-        with open(part.path, "rb") as file:
-            if re.match(r"\s*\[\s*\{", head_as_text(file.read(4096))):
-                raise DataError(f"{part.path} is one JSON array. Write one object per line, as `jq -c '.[]'` does.")
-        return (TOO_LARGE if line is None else _parse(line) for line in read_lines(part) if _is_record(line))
+        if not _is_array(part):
+            return super().read(part)
+        if part.count > 1:
+            raise DataError(f"{part.path} is one JSON array. Set grain_file_type=json, or end its name in .json.")
+        return JsonArray().read(part)
 
-    def records_before(self, part: Part) -> int:
-        modified = os.stat(part.path).st_mtime_ns
-        return sum(_count_records(Part(part.path, index, part.count), modified) for index in range(part.index))
+    def describe_record(self, part: Part, record: int) -> str:
+        return f"record {record}" if _is_array(part) else super().describe_record(part, record)
 
-    def describe_record(self, path: str, record: int) -> str:
-        count = os.path.getsize(path) // _LINE_COUNT_BYTES + 1
-        lines = itertools.chain.from_iterable(read_lines(Part(path, index, count)) for index in range(count))
-        numbers = (number for number, line in enumerate(lines, 1) if _is_record(line))
-        return f"record {record} (line {next(itertools.islice(numbers, record, None))})"
-
-
-def _is_record(line: bytes | None) -> bool:
-    return line is None or (line != b"" and not line.isspace())
-
-
-@functools.lru_cache(maxsize=2**16)
-def _count_records(part: Part, modified: int) -> int:
-    return sum(map(_is_record, read_lines(part)))
-
-
-def _parse(line: bytes) -> Record:
-    try:
-        value = orjson.loads(line)
-    except orjson.JSONDecodeError:
-        # Python's own writer emits NaN and unpaired surrogates, which only its own reader takes.
+    def parse(self, line: bytes) -> Record:
         try:
-            value = json.loads(line.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            return BadRecord(f"byte {error.start} of the line is not valid UTF-8; save the file as UTF-8")
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            start = line[:60].decode(errors="replace")
-            return BadRecord(f"it is not valid JSON ({cause}): {start!r}; write one whole object per line")
-    if not isinstance(value, dict):
-        return BadRecord(f"it is a JSON {type(value).__name__}, not an object; write one object per line")
-    return value
+            value = orjson.loads(line)
+        except orjson.JSONDecodeError as refusal:
+            # Python's own writer emits NaN and unpaired surrogates, which only its own reader takes.
+            try:
+                if re.search("depth|recursion", refusal.msg):  # Python's own limit varies with its version.
+                    raise RecursionError
+                value = json.loads(line.decode("utf-8-sig"))
+            except UnicodeDecodeError as error:
+                return BadRecord(f"byte {error.start} of the line is not valid UTF-8; save the file as UTF-8")
+            except RecursionError:
+                return BadRecord("it is not valid JSON, or nests more than about 1,000 levels deep")
+            except ValueError as error:
+                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                start = line[:60].decode(errors="replace")
+                return BadRecord(f"it is not valid JSON ({cause}): {start!r}; write one whole object per line")
+        if not isinstance(value, dict):
+            return BadRecord(f"it is a JSON {type(value).__name__}, not an object; write one object per line")
+        return value
+
+
+def _is_array(part: Part) -> bool:
+    """Among many files, small ones are not opened when they are listed."""
+    with part.open_stream() as stream:
+        return JsonArray().recognises(stream.read1(4096))

@@ -1,18 +1,93 @@
-"""Reads the lines of one part of a file. A line belongs to the part in which it starts."""
+"""Formats with a record on each line. A line belongs to the part in which it starts; blank ones are no records."""
 
-import os
+import abc
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from maxdata.data.formats.base import MAX_RECORD_BYTES, Part, text_encoding
+from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.compression import codec_of
+from maxdata.data.formats.encodings import text_encoding, utf8_chunks
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, DamagedFile, Record
+from maxdata.errors import DataError
 
-_SEARCH_BYTES = 2**16
+_SEARCH_BYTES = 2**14
+_LINE_COUNT_BYTES = 2**24
+# A few kilobytes can decompress to terabytes, so a stream is given up at these.
+_MAX_SKIPPED_BYTES = 2**30
+_MAX_BLANK_BYTES = 2**26
 
 
-def read_lines(part: Part) -> list[bytes | None]:
+class LineFormat(Format):
+    divisible, streamed = True, False
+
+    @abc.abstractmethod
+    def parse(self, line: bytes) -> Record: ...
+
+    def read(self, part: Part) -> Iterator[Record]:
+        return (TOO_LARGE if line is None else self.parse(line) for line in read_lines(part) if is_record(line))
+
+    def records_before(self, part: Part) -> int:
+        return sum(_count_records(dataclasses.replace(part, index=index)) for index in range(part.index))
+
+    def describe_record(self, part: Part, record: int) -> str:
+        count = part.size // _LINE_COUNT_BYTES + 1 if part.count > 1 else 1
+        parts = (dataclasses.replace(part, index=index, count=count) for index in range(count))
+        lines = itertools.chain.from_iterable(map(read_lines, parts))
+        numbers = (number for number, line in enumerate(lines, 1) if is_record(line))
+        return f"record {record} (line {next(itertools.islice(numbers, record, None))})"
+
+
+def is_record(line: bytes | None) -> bool:
+    return line is None or (line != b"" and not line.isspace())
+
+
+@functools.lru_cache(maxsize=2**16)
+def _count_records(part: Part) -> int:
+    return sum(map(is_record, read_lines(part)))
+
+
+def read_lines(part: Part) -> Iterator[bytes | None]:
     """Lines as UTF-8, without their newline. None stands for one that is too long to read."""
-    with open(part.path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        encoding, mark_bytes = text_encoding(file.read(4))
+    if part.count > 1:
+        yield from _lines_in_range(part)
+    else:
+        with part.open_stream() as stream:
+            yield from split_chunks(utf8_chunks(stream), b"\n")
+
+
+def split_chunks(chunks: Iterable[bytes], delimiter: bytes) -> Iterator[bytes | None]:
+    """What lies between delimiters, or None where that is too long."""
+    held: list[bytes] = []
+    held_bytes = blank_bytes = 0
+    edge = b""  # It may be the start of a delimiter.
+    for chunk in chunks:
+        blank_bytes = blank_bytes + len(chunk) if chunk.isspace() else 0
+        if held_bytes > _MAX_SKIPPED_BYTES or blank_bytes > _MAX_BLANK_BYTES:
+            raise DamagedFile(f"no record ends within {max(held_bytes, blank_bytes) >> 20} MiB", is_cut_short=True)
+        *ended, rest = (edge + chunk).split(delimiter)
+        if ended:
+            yield None if held_bytes + len(ended[0]) > MAX_RECORD_BYTES else b"".join([*held, ended[0]])
+            yield from ended[1:]
+            held, held_bytes = [], 0
+        cut = max(len(rest) - len(delimiter) + 1, 0)
+        held.append(rest[:cut])
+        held_bytes, edge = held_bytes + cut, rest[cut:]
+        if held_bytes > MAX_RECORD_BYTES:
+            held.clear()
+    if held_bytes or edge:
+        yield None if held_bytes + len(edge) > MAX_RECORD_BYTES else b"".join([*held, edge])
+
+
+def _lines_in_range(part: Part) -> list[bytes | None]:
+    size = part.size
+    with part.open() as file:
+        head = file.read(10)
+        if codec := codec_of(head):
+            raise DataError(f"{part.path} is compressed with {codec}, but its name does not say so. Rename it.")
+        encoding, mark_bytes = text_encoding(head)
         newline = "\n".encode(encoding)
         unit = len(newline)
         start, stop = (mark_bytes + edge * unit for edge in part.range_of(-(-(size - mark_bytes) // unit)))

@@ -1,43 +1,76 @@
-"""Plain text: one document per file."""
+"""Plain text: a document per file, per line, or between blank lines or delimiters."""
 
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from maxdata.data.formats.base import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
-    BadRecord,
-    Format,
-    Part,
-    Record,
-    head_as_text,
-    text_encoding,
-)
+from maxdata.data.formats.base import Format, Part, ReadOptions
+from maxdata.data.formats.encodings import head_as_text, text_encoding, utf8_chunks
+from maxdata.data.formats.lines import LineFormat, is_record, split_chunks
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+
+_BLANK_LINE = re.compile(rb"(?<=\n)[ \t]+(?=\n)")
 
 
 class Text(Format):
     name = "text"
     file_names = re.compile(r"\.(txt|text|md|rst|html?|py)$")
-    divisible = False
+    streamed = False
 
     def recognises(self, head: bytes) -> bool:
         return "\0" not in head_as_text(head)
 
+    def with_options(self, options: ReadOptions) -> Format:
+        if options.text_delimiter or options.text_split == "blank_line":
+            return _Sections()
+        return _Lines() if options.text_split == "line" else self
+
     def read(self, part: Part) -> Iterator[Record]:
-        yield TOO_LARGE if os.path.getsize(part.path) > MAX_RECORD_BYTES else self._read_whole(part.path)
+        content = b""
+        if part.size <= MAX_RECORD_BYTES:
+            with part.open_stream() as stream:
+                while len(content) <= MAX_RECORD_BYTES and (more := stream.read(max(len(content), part.size + 1))):
+                    content += more
+        if max(len(content), part.size) > MAX_RECORD_BYTES:
+            yield BadRecord(f"{TOO_LARGE.reason} with text_split or text_delimiter", TOO_LARGE.kind)
+        else:
+            yield _decode(content)
 
-    def records_before(self, part: Part) -> int:
-        return 0
 
-    def _read_whole(self, path: str) -> Record:
-        with open(path, "rb") as file:
-            content = file.read()
-        encoding, mark_bytes = text_encoding(content)
-        try:
-            text = content[mark_bytes:].decode(encoding)
-        except UnicodeDecodeError as error:
-            return BadRecord(f"byte {error.start + mark_bytes} is not valid {encoding}; save the file as UTF-8")
-        if "\0" in text[:4]:
-            return BadRecord("it looks like UTF-32, or UTF-16 without a byte-order mark; save the file as UTF-8")
-        return text.replace("\r\n", "\n")
+class _Lines(LineFormat):
+    name = Text.name
+
+    def parse(self, line: bytes) -> Record:
+        return _decode(line.removesuffix(b"\r"))
+
+
+class _Sections(Format):
+    name = Text.name
+
+    def read(self, part: Part) -> Iterator[Record]:
+        delimiter = part.options.text_delimiter.encode()
+        with part.open_stream() as stream:
+            chunks = _with_plain_line_ends(utf8_chunks(stream), empties_blank_lines=not delimiter)
+            for section in filter(is_record, split_chunks(chunks, delimiter or b"\n\n")):
+                yield TOO_LARGE if section is None else _decode(section.strip(b"\n"))
+
+
+def _with_plain_line_ends(chunks: Iterable[bytes], empties_blank_lines: bool) -> Iterator[bytes]:
+    held = b""  # White space, whose meaning depends on what follows.
+    for chunk in chunks:
+        content = (held + chunk).replace(b"\r\n", b"\n")
+        content = _BLANK_LINE.sub(b"", content) if empties_blank_lines else content
+        cut = max(len(content.rstrip()), len(content) - 4096)
+        held = content[cut:]
+        yield content[:cut]
+    yield held
+
+
+def _decode(content: bytes) -> Record:
+    encoding, mark_bytes = text_encoding(content)
+    try:
+        text = content[mark_bytes:].decode(encoding)
+    except UnicodeDecodeError as error:
+        return BadRecord(f"byte {error.start + mark_bytes} is not valid {encoding}; save the file as UTF-8")
+    if "\0" in text[:4]:
+        return BadRecord("it looks like UTF-32, or UTF-16 without a byte-order mark; save the file as UTF-8")
+    return text.replace("\r\n", "\n")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
-from maxdata.data.formats.base import BadRecord, Record
+from maxdata.data.formats.records import BadRecord, Record
 
 _Field = descriptor_pb2.FieldDescriptorProto
 

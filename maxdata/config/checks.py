@@ -1,0 +1,53 @@
+"""Mistakes that only several keys together show."""
+
+from collections import Counter
+
+from maxdata.config.schema import Config, DataConfig
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+
+_FILE_KEYS = {"grain_train_files", "grain_train_mixture_config_path", "sources"}
+
+
+def check_across_sections(config: Config, given: set[str]) -> Config:
+    """`given` are the keys that the user has set."""
+    data = config.data
+    for key in sorted(given & {"dataset_path", "dataset_name"}):
+        if data.dataset_type == "grain" and not given & _FILE_KEYS:
+            raise ConfigError(f"{key} is for MaxText's TFDS pipeline, which maxdata lacks. Set grain_train_files.")
+    if 0 < config.batch.expansion_factor_real_data < 1:
+        logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
+    if data.dataset_type == "synthetic":
+        return config
+    if data.dataset_type == "grain" and data.hf_path:
+        if not given & _FILE_KEYS:
+            raise ConfigError("hf_path is read only with dataset_type=hf. Add that.")
+        logger.warning("hf_path is not used without dataset_type=hf.")
+    if not data.train_sources:
+        raise ConfigError("grain_train_files is empty. Set it to a file, a folder or a glob.")
+    _check_mixture(data)
+    _check_evaluation(data, config.evaluation.eval_interval)
+    return config
+
+
+def _check_mixture(data: DataConfig) -> None:
+    names = Counter(source.name for source in data.train_sources)
+    if max(names.values()) > 1:
+        raise ConfigError(f"sources has the name {names.most_common(1)[0][0]} twice. Give each source its own.")
+    if not any(source.weight for source in data.train_sources):
+        raise ConfigError("sources: no source has a weight above 0.")
+    for name in (name for stage in data.mixture_stages for name in stage.weights if name not in names):
+        raise ConfigError(f"mixture_stages names {name}, which is no source. The sources are {', '.join(names)}.")
+    if data.enable_global_shuffle and not data.enable_data_shuffling:
+        raise ConfigError("enable_global_shuffle needs enable_data_shuffling=true.")
+
+
+def _check_evaluation(data: DataConfig, interval: int) -> None:
+    key = "hf_eval_files" if data.dataset_type == "hf" else "grain_eval_files"
+    holds_out = data.held_out_fraction or any(source.held_out_fraction for source in data.train_sources)
+    if interval > 0 and not data.eval_sources and not holds_out:
+        raise ConfigError(
+            f"eval_interval is set, but {key} is empty. Name the files to evaluate on, or set held_out_fraction."
+        )
+    if interval <= 0 and (data.eval_sources or holds_out):
+        logger.warning(f"{key if data.eval_sources else 'The held-out share'} is not used until eval_interval is set.")

@@ -1,0 +1,67 @@
+"""The entries of the `sources` and `mixture_stages` lists."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+Weight = Annotated[float, Field(ge=0)]
+Columns = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
+]
+TextSplit = Literal["file", "line", "blank_line"]
+TokenType = Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
+HeldOutShare = Annotated[float, Field(ge=0, lt=1)]
+TokenId = Annotated[int, Field(ge=0)]
+
+# A source's setting, and the key that gives it to all sources that leave it out.
+DEFAULT_KEYS = {
+    "columns": "train_data_columns",
+    "tokenize": "tokenize_train_data",
+    "format": "grain_file_type",
+    "text_split": "text_split",
+    "text_delimiter": "text_delimiter",
+    "document_separator_id": "document_separator_id",
+    "token_dtype": "token_dtype",
+    "held_out_fraction": "held_out_fraction",
+    "transform": "record_transform",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceConfig:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    name: Annotated[str, Field(min_length=1)]
+    files: Annotated[str, Field(min_length=1)]  # An absolute file, folder or glob.
+    weight: Weight = 1.0
+    columns: Columns | None = None
+    tokenize: bool | None = None
+    format: str | None = None
+    text_split: TextSplit | None = None
+    text_delimiter: str | None = None
+    document_separator_id: TokenId | None = None
+    token_dtype: TokenType | None = None
+    held_out_fraction: HeldOutShare | None = None
+    transform: str | None = None
+    hf_name: str | None = None  # With `hf_split`, picks files from a hub dataset.
+    hf_split: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StageConfig:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    weights: dict[str, Weight] = dataclasses.field(hash=False)
+    step: Annotated[int, Field(gt=0)] | None = None
+    tokens: Annotated[float, Field(gt=0)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.step is None) == (self.tokens is None):
+            raise ValueError("a stage needs either a step or a number of tokens at which it starts")
+        if not any(self.weights.values()):
+            raise ValueError("a stage needs a weight above 0")
+
+
+def given_settings(entry: Any) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(entry).items() if value is not None}

@@ -1,0 +1,73 @@
+"""Tells a file's format from its name and its first bytes."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from maxdata.data.formats import FORMATS, DamagedFile, File, Format, compression
+from maxdata.errors import ConfigError, DataError
+from maxdata.storage import Entry, is_url, join, open_file
+from maxdata.storage.clients import CONNECTIONS
+
+_HEAD_BYTES = 4096
+_MOST_OPENED_FILES = 64  # With more, names are trusted, so that the first step does not wait for each file.
+_UNREAD_NAMES = re.compile(r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|docx?|pdf|np[yz]|pkl|pt|h5|bin|idx)(-\d[\w-]*)?$")
+
+
+def check_file_type(file_type: str) -> None:
+    if file_type and file_type not in FORMATS:
+        raise ConfigError(f"grain_file_type={file_type} is not one that maxdata reads: {', '.join(sorted(FORMATS))}.")
+
+
+def detect_formats(root: str, entries: Sequence[Entry], file_type: str, split_bytes: int) -> list[File]:
+    check_file_type(file_type)
+
+    def detect(entry: Entry) -> File:
+        return _detect(root, entry, FORMATS.get(file_type), len(entries) <= _MOST_OPENED_FILES, split_bytes)
+
+    if not is_url(root):
+        return list(map(detect, entries))
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return list(pool.map(detect, entries))
+
+
+def _detect(root: str, entry: Entry, given: Format | None, opens_all: bool, split_bytes: int) -> File:
+    name, suffixes = compression.SUFFIX.subn("", entry.name.lower())
+    named = given or next((format for format in FORMATS.values() if re.search(format.file_names, name)), None)
+    may_be_array = not given and re.search(FORMATS["json"].file_names, name) is not None
+    is_doubtful = (named and not named.compressible) if suffixes else (may_be_array and entry.size > split_bytes)
+    if named and not opens_all and not is_doubtful:
+        return File(entry.name, entry.size, entry.stamp, named.name, bool(suffixes))
+
+    path = join(root, entry.name)
+    head, is_compressed = _read_head(path, entry.size)
+    format = given or _by_content(name, head, named)
+    if format is None:
+        raise DataError(
+            f"{path} is not in a format that maxdata reads ({', '.join(sorted(FORMATS))}).\n"
+            "Narrow the pattern to leave it out, or set grain_file_type if its name misleads."
+        )
+    if is_compressed and not format.compressible:
+        raise DataError(f"{path} is a compressed {format.name} file, which is read by ranges. Decompress it.")
+    return File(entry.name, entry.size, entry.stamp, format.name, is_compressed or bool(suffixes and not entry.size))
+
+
+def _by_content(name: str, head: bytes, named: Format | None) -> Format | None:
+    fitting = [format for format in FORMATS.values() if format.recognises(head)]
+    if signed := [format for format in fitting if format.has_signature]:
+        return named if named in signed else signed[0]
+    format = named or (fitting[0] if fitting and not _UNREAD_NAMES.search(name) else None)
+    is_array = format is FORMATS["jsonl"] and FORMATS["json"] in fitting
+    return FORMATS["json"] if is_array else format
+
+
+def _read_head(path: str, size: int) -> tuple[bytes, bool]:
+    with open_file(path, size) as file:
+        head = file.read(_HEAD_BYTES)
+        if not compression.codec_of(head):
+            return head, False
+        file.seek(0)
+        with compression.decompressed(file) as stream, contextlib.suppress(DamagedFile):  # Told when it is read.
+            return stream.read(_HEAD_BYTES), True
+    return b"", True

@@ -1,0 +1,38 @@
+"""A `.list` file names other files, one on each line, relative to itself."""
+
+import os
+import re
+
+from maxdata.data.formats.encodings import text_encoding
+from maxdata.errors import DataError
+from maxdata.log import logger
+from maxdata.storage import is_url, join, locate
+
+
+def is_list(name: str) -> bool:
+    return name.lower().endswith(".list")
+
+
+def listed_names(root: str, lists: list[str]) -> dict[str, str]:
+    """Each file's name relative to `root`, in the lists' order, with the place that names it."""
+    names: dict[str, str] = {}
+    repeats = []
+    for list_name in lists:
+        path = join(root, list_name)
+        content = locate(path).read_bytes()
+        encoding, mark_bytes = text_encoding(content)
+        try:
+            text = content[mark_bytes:].decode(encoding)
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path}: byte {error.start} is not valid {encoding}. Save the file as UTF-8.") from None
+        for number, line in enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1):
+            if "\0" in line:
+                raise DataError(f"{path}, line {number} is not a file's name. Save the list as UTF-8 text.")
+            name = line if is_url(line) else os.path.normpath(os.path.join(os.path.dirname(list_name), line))
+            if line and name in names:
+                repeats.append(f"{path}, line {number}")
+            elif line:
+                names[name] = f"{path}, line {number}"
+    if repeats:
+        logger.warning(f"{len(repeats)} file(s) are listed again, first in {repeats[0]}. Each is read once.")
+    return names

@@ -1,0 +1,102 @@
+"""A JSON array of records, or objects that span several lines, read as a stream."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.encodings import head_as_text, utf8_chunks
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_LONGEST_WORD = 32  # An error nearer than this to the buffer's end may be a word that goes on.
+
+
+class JsonArray(Format):
+    name = "json"
+    file_names = re.compile(r"\.json([-_.]?\d[\w-]*)?$")
+
+    def recognises(self, head: bytes) -> bool:
+        text = head_as_text(head)
+        is_list_on_a_line = re.match(r"\s*\[.*\]\s*\n\s*\{", text)  # That is a bad line of JSONL.
+        return not is_list_on_a_line and bool(re.match(r'\s*(\[\s*(\{\s*["}]|"|\]\s*$)|\{\s*\n\s*")', text))
+
+    def read(self, part: Part) -> Iterator[Record]:
+        with part.open_stream() as stream:
+            for value in _Parser(utf8_chunks(stream)).records():
+                is_record = isinstance(value, dict | str)
+                yield value if is_record else BadRecord(f"it is a JSON {type(value).__name__}, not an object")
+
+
+class _Parser:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+        self._decoder = json.JSONDecoder()
+        self._text, self._at = "", 0
+        self._damage: DamagedFile | None = None  # Told once the records before it are used up.
+
+    def records(self) -> Iterator[Any]:
+        while mark := self._peek():
+            if mark == "{":
+                yield self._value()
+                continue
+            self._take("[")
+            mark = self._take("]") if self._peek() == "]" else ","
+            while mark == ",":
+                yield self._value()
+                mark = self._take(",]")
+
+    def _take(self, marks: str) -> str:
+        mark = self._peek()
+        if not mark or mark not in marks:
+            found = repr(self._text[self._at : self._at + 40]) if mark else "the end"
+            raise DamagedFile(f"it is not valid JSON (expected {' or '.join(marks)}, found {found})", is_cut_short=True)
+        self._at += 1
+        return mark
+
+    def _peek(self) -> str:
+        for _ in range(MAX_RECORD_BYTES >> 18):
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+        raise DamagedFile("it goes on with nothing but spaces", is_cut_short=True)
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                if isinstance(value, dict | str) or end + _LONGEST_WORD < len(self._text) or not self._read_more():
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD > len(self._text)
+                if not may_go_on or not self._read_more():
+                    near = self._text[max(error.pos - 20, 0) : error.pos + 20]
+                    raise DamagedFile(f"it is not valid JSON ({error.msg}: {near!r})", is_cut_short=True) from None
+            except (RecursionError, ValueError):
+                raise DamagedFile("a record nests too deeply, or has a number too long", is_cut_short=True) from None
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long record is parsed few times. Moves `_at` only if there is more."""
+        held = len(self._text) - self._at
+        if held > MAX_RECORD_BYTES:
+            raise DamagedFile(f"a record cannot be read, because {TOO_LARGE.reason}", is_cut_short=True)
+        wanted, added = min(held, MAX_RECORD_BYTES - held), []
+        try:
+            while wanted >= 0 and not self._damage and (chunk := next(self._chunks, None)) is not None:
+                added.append(self._utf8.decode(chunk))
+                wanted -= len(added[-1])
+        except UnicodeDecodeError as error:
+            added.append(error.object[: error.start].decode())
+            self._damage = DamagedFile("it is not valid UTF-8; save the file as UTF-8", is_cut_short=True)
+        except DamagedFile as damage:
+            self._damage = damage
+        if any(added):
+            self._text, self._at = "".join([self._text[self._at :], *added]), 0
+        elif self._damage:
+            raise self._damage
+        return any(added)

@@ -1,0 +1,39 @@
+"""Files on a disk or in an object store, behind one interface. Whatever goes wrong in either is an OSError."""
+
+from maxdata.storage.access import Access, configure, is_url
+from maxdata.storage.documents import read_document, without_version, write_document
+from maxdata.storage.files import (
+    Location,
+    copy_tree,
+    describe,
+    join,
+    list_tree,
+    locate,
+    open_file,
+    publish,
+    remove_tree,
+    writing,
+)
+from maxdata.storage.remote import Entry, RemotePath, read_ranges
+
+__all__ = [
+    "Access",
+    "Entry",
+    "Location",
+    "RemotePath",
+    "configure",
+    "copy_tree",
+    "describe",
+    "is_url",
+    "join",
+    "list_tree",
+    "locate",
+    "open_file",
+    "publish",
+    "read_document",
+    "read_ranges",
+    "remove_tree",
+    "without_version",
+    "write_document",
+    "writing",
+]

@@ -1,0 +1,58 @@
+"""fsspec's HTTP client, made safe for byte ranges: it would take a whole file for the range that it asked for."""
+
+import base64
+import errno
+from typing import Any, Self
+
+import yarl
+from fsspec.implementations.http import HTTPFileSystem
+
+from maxdata.log import logger
+from maxdata.storage import access
+
+_SKIP_BYTES = 2**20
+
+
+class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
+    _has_warned = False
+
+    @classmethod
+    def logging_in(cls, user: str, password: str) -> Self:
+        headers = {"Accept-Encoding": "identity"}  # Offsets count the bytes as they are stored.
+        if user:
+            headers["Authorization"] = "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+        return cls(headers=headers, client_kwargs={"auto_decompress": False, "trust_env": True})
+
+    async def _request(self, url: str, start: int, end: int | None) -> Any:
+        query = access.current().secrets.get(f"{url}?")
+        address = yarl.URL(f"{yarl.URL(url)}?{query}", encoded=True) if query else url  # A signature is of the bytes.
+        headers = self.kwargs["headers"] | {"Range": f"bytes={start}-{'' if end is None else end - 1}"}
+        return await (await self.set_session()).get(address, headers=headers)
+
+    async def _info(self, url: str, **_: Any) -> dict[str, Any]:
+        """By GET, because a signed address is not valid for HEAD."""
+        async with await self._request(url, 0, 1) as response:
+            if response.status != 416:  # An empty file has no first byte.
+                response.raise_for_status()
+            headers = response.headers
+            whole = headers.get("Content-Length", "") if response.status == 200 else headers.get("Content-Range", "0")
+        size = whole.rpartition("/")[2]
+        if not size.isdecimal():
+            raise OSError(errno.ENOTSUP, "the server does not tell its size", url)
+        if response.content_type == "text/html" and ".htm" not in url.lower():
+            raise OSError(errno.ENOTSUP, "it is a web page, not a file of data", url)
+        stamp = headers.get("ETag") or headers.get("Last-Modified", "")
+        return {"name": url, "type": "file", "size": int(size), "ETag": stamp}
+
+    async def _cat_file(self, url: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        start = start or 0
+        async with await self._request(url, start, end) as response:
+            response.raise_for_status()
+            if response.status == 206:
+                return bytes(await response.read())
+            if start > _SKIP_BYTES and not self._has_warned:
+                self._has_warned = True
+                logger.warning(f"{access.origin_of(url)} does not serve byte ranges, so large files are slow to read.")
+            for skipped in range(0, start, _SKIP_BYTES):
+                await response.content.readexactly(min(_SKIP_BYTES, start - skipped))
+            return bytes(await (response.content.read() if end is None else response.content.readexactly(end - start)))
