@@ -24,9 +24,9 @@ def _client(scheme: str, timeout: float, hub_token: str, login: str | None) -> A
     if scheme == "gs":
         return _gcs(timeout)
     if scheme == "hf":
-        from huggingface_hub import HfFileSystem
+        from maxdata.storage.hub import Hub
 
-        return HfFileSystem(token=hub_token or None)
+        return Hub.with_token(hub_token)
     from maxdata.storage.http import RangeCheckingHttp
 
     return RangeCheckingHttp.logging_in(user, password)

@@ -83,6 +83,10 @@ class RemotePath:
             if name.startswith(prefix) and info["type"] == "file" and not name.endswith("/")
         ]
 
+    def commit(self) -> str:
+        """On the hub, the hash that this address stands for now."""
+        return str(self._call("commit"))
+
     def read_bytes(self) -> bytes:
         return bytes(self._call("cat_file", timeouts=_LISTING_TIMEOUTS if self.url.startswith("http") else 1))
 
@@ -133,8 +137,6 @@ class RemotePath:
 
     def _request(self, method: str, *arguments: Any, timeouts: int = 1, **options: Any) -> Any:
         client = client_for(self.url)
-        if not client.async_impl:  # The hub's client, which has timeouts of its own.
-            return getattr(client, method)(self.url, *arguments, **options)
         request = getattr(client, f"_{method}")(self.url, *arguments, **options)
         limited = asyncio.wait_for(request, timeouts * access.current().timeout_seconds)
         return asyncio.run_coroutine_threadsafe(limited, client.loop).result()
@@ -213,7 +215,8 @@ def retrying(url: str, request: Callable[[], _T]) -> _T:
         except Exception as error:  # Four clients, and as many HTTP libraries.
             code, cause = _errno_of(error), _summary(error)
         if code in _FINAL_ERRNOS:
-            reason = {errno.ENOENT: os.strerror(code), errno.EACCES: f"access is denied ({cause})"}.get(code, cause)
+            missing = cause if url.startswith("hf:") and "repository" in cause else os.strerror(code)
+            reason = {errno.ENOENT: missing, errno.EACCES: f"access is denied ({cause})"}.get(code, cause)
             raise OSError(code, reason, url)
         if attempt < attempts:
             time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))

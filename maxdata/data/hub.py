@@ -1,0 +1,141 @@
+"""Datasets on the Hugging Face hub: one revision for a whole run, and the files that make up a split."""
+
+import collections
+import dataclasses
+import posixpath
+import re
+from typing import Any
+
+import yaml
+
+from maxdata.errors import DataError
+from maxdata.log import logger
+from maxdata.storage import Entry, RemotePath, join, open_file
+
+_MOST_CARD_BYTES = 2**24
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}[^/]*")
+_KINDS = ("parquet", "arrow", "json", "csv", "tsv", "tfrecord", "txt")  # Among equally many files, the first wins.
+_DATA_NAME = re.compile(rf"\.(?:nd)?({'|'.join(_KINDS)})[ls]?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+_NO_DATA = re.compile(
+    r"(^|/)(\.|__\w*/|(config|state|dataset_(infos?|dict))\.json$|(readme|license|requirements)\.txt$)", re.IGNORECASE
+)
+_NAME_THE_FILES = "name the files with hf_train_files or hf_eval_files"
+
+
+def pin(pattern: str, revisions: dict[str, str]) -> str:
+    """An `hf://` pattern at a commit. `revisions` has the hash by repository as written, and gains what it lacks."""
+    if not pattern.startswith("hf://"):
+        return pattern
+    from maxdata.storage.hub import HubAddress
+
+    readings, failures = HubAddress.readings(pattern), []
+    if not readings:
+        raise DataError(f"{pattern} names no repository. Write it as hf://datasets/owner/name, perhaps with a path.")
+    for address in sorted(readings, key=lambda reading: reading.repository not in revisions):
+        try:
+            if address.repository not in revisions:
+                revisions[address.repository] = RemotePath(f"hf://{address.repository}").commit()
+            return str(dataclasses.replace(address, revision=revisions[address.repository]))
+        except OSError as error:
+            failures.append(f"Cannot read hf://{address.repository}: {error.strerror}.")
+            if not isinstance(error, FileNotFoundError):
+                break
+    raise DataError(failures[0])
+
+
+def files_of_split(root: str, entries: list[Entry], name: str | None, split: str) -> list[Entry]:
+    """What `datasets` would read for a split of the configuration `name`, out of all that lies below `root`."""
+    names = [entry.name for entry in entries if _DATA_NAME.search(entry.name) and not _NO_DATA.search(entry.name)]
+    try:
+        splits = _splits(_configuration(root, entries, name), names)
+    except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        if isinstance(error, DataError):
+            raise
+        raise DataError(
+            f"{join(root, 'README.md')} does not state its `configs` as the hub documents them; {_NAME_THE_FILES}."
+        ) from None
+    if split not in splits:
+        raise DataError(f"{root} has no split {split!r}. It has: {', '.join(splits)}. Or {_NAME_THE_FILES}.")
+    if not splits[split]:
+        raise DataError(f"{root} has no data files ({', '.join(_KINDS)}) for the split {split!r}; {_NAME_THE_FILES}.")
+    chosen = _of_one_kind(root, splits[split])
+    if split == "train" and (held := [file for file in chosen if _says(file, "validation") or _says(file, "test")]):
+        logger.warning(
+            f"{len(held)} file(s) of the split 'train' are named like evaluation data, first {join(root, held[0])}. "
+            "To leave them out, name the others with hf_train_files."
+        )
+    wanted = set(chosen)
+    return [entry for entry in entries if entry.name in wanted]
+
+
+def _configuration(root: str, entries: list[Entry], name: str | None) -> dict[str, Any]:
+    card: Any = {}
+    for entry in entries:
+        if entry.name == "README.md":
+            with open_file(join(root, entry.name), entry.size) as file:
+                text = file.read(_MOST_CARD_BYTES).decode("utf-8-sig", "replace")
+            if header := re.match(r"\s*---[ \t]*\r?\n(.*?)^---", text, re.DOTALL | re.MULTILINE):
+                card = yaml.safe_load(header[1]) or {}
+    stated = [config for config in card.get("configs") or () if not isinstance(config, str)]  # Old cards list names.
+    configs = {_scalar(config["config_name"]): config for config in stated} or {"default": {}}
+    marked = (key for key, config in configs.items() if config.get("default") or len(configs) == 1)
+    chosen = name or next(marked, "default")
+    if chosen not in configs:
+        problem = f"has no configuration {name!r}" if name else "has no default configuration"
+        raise DataError(f"{root} {problem}. Set hf_name to one of: {', '.join(configs)}.")
+    return configs[chosen]
+
+
+def _splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
+    from fsspec.utils import glob_translate
+
+    folder = posixpath.normpath(config.get("data_dir") or ".").strip("/") + "/"
+    folder = "" if folder in ("./", "/") else folder
+    names = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+    splits: dict[str, list[str]] = {}
+    for item in _as_list(config.get("data_files") or []):
+        split, patterns = ("train", item) if isinstance(item, str) else (_scalar(item["split"]), item["path"])
+        for pattern in _as_list(patterns):
+            matches = re.compile(glob_translate(posixpath.normpath(pattern))).match
+            splits.setdefault(split, []).extend(filter(matches, names))
+    return {split: [folder + name for name in found] for split, found in (splits or _splits_by_name(names)).items()}
+
+
+def _splits_by_name(names: list[str]) -> dict[str, list[str]]:
+    """The first of these that tells any file's split decides: shards in `data`, folders' names, files' names."""
+    shards = collections.defaultdict(list)
+    for shard in filter(None, map(_SHARD.fullmatch, names)):
+        shards[shard[1]].append(shard[0])
+    by_folder, by_file = (
+        {split: files for split in _SPLIT_WORDS if (files := [name for name in names if _says(part(name), split)])}
+        for part in (posixpath.dirname, posixpath.basename)
+    )
+    return shards or by_folder or by_file or {"train": names}
+
+
+def _says(path: str, split: str) -> bool:
+    return re.search(rf"(^|[-._ 0-9/])({_SPLIT_WORDS[split]})([-._ 0-9/]|$)", path, re.IGNORECASE) is not None
+
+
+def _of_one_kind(root: str, names: list[str]) -> list[str]:
+    """A repository may hold the same data in two formats."""
+    kinds = {name: found[1].lower() for name in names if (found := _DATA_NAME.search(name))}
+    kind = max(_KINDS, key=collections.Counter(kinds.values()).__getitem__)
+    if others := [name for name in kinds if kinds[name] != kind]:
+        logger.warning(f"{len(others)} file(s) are left out for not being {kind}, first {join(root, others[0])}.")
+    return [name for name in kinds if kinds[name] == kind]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, list | dict):  # With YAML's aliases, its text may be of any length.
+        raise TypeError
+    return str(value)
