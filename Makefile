@@ -2,18 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# 4.18 works too, but takes no objects in its first 15 s.
+SEAWEEDFS := seaweedfs=4.09
+TOOLS := $(CURDIR)/.tools
+PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs
+.PHONY: demo test quick lint docs s3-server
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
 	$(BIN)/python -m maxdata.train base.yml run_name=demo
 
-test: $(VENV)/.installed-dev ## All tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+test: $(VENV)/.installed-dev s3-server ## All tests
+	$(PYTEST)
 
-quick: $(VENV)/.installed-dev ## The tests that start no training job
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+quick: $(VENV)/.installed-dev s3-server ## The tests that start no training job
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -23,6 +27,11 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed ## Write the key reference from the schema
 	$(BIN)/python -m maxdata.config.reference > docs/keys.md
+
+s3-server: ## Fetch the S3 server for the tests, unless it is on PATH. Without it, those tests are skipped
+	@command -v weed >/dev/null || test -x "$(TOOLS)/bin/weed" \
+		|| micromamba create --yes --quiet --prefix "$(TOOLS)" --channel conda-forge $(SEAWEEDFS) \
+		|| echo "Could not fetch SeaweedFS with micromamba, so the S3 tests cannot run."
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

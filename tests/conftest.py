@@ -1,13 +1,33 @@
 import logging
 import os
+import shutil
+import socket
 
 import hypothesis
 import pytest
+
+from maxdata.storage import access
+from s3_server import KEY, SECRET, Bucket, running_s3
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tiny models take longer to compile than to run.
 for name in [name for name in os.environ if name.startswith(("M_", "SLURM_", "OMPI_", "JOBSET_", "JAX_COORDINATOR"))]:
     del os.environ[name]
+
+# No client finds real credentials or asks a metadata server. Unless a test says otherwise, clouds are a closed port.
+_closed_port = socket.socket()
+_closed_port.bind(("127.0.0.1", 0))
+_nowhere = f"127.0.0.1:{_closed_port.getsockname()[1]}"
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "GOOGLE_", "HF_TOKEN", "HUGGING_"))]:
+    del os.environ[name]
+os.environ.update(
+    dict.fromkeys(["AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"], "true")
+    | dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], _nowhere)
+    | dict.fromkeys(["AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"], f"http://{_nowhere}")
+    | dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull)
+    | dict.fromkeys(["HF_TOKEN_PATH", "CLOUDSDK_CONFIG"], os.devnull)
+    | {name: f"127.0.0.1,{os.environ.get(name, '')}" for name in ("no_proxy", "NO_PROXY")}
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
@@ -19,6 +39,7 @@ def _own_working_directory(tmp_path, monkeypatch):
     # A command that ran in this process has taken the logger over.
     monkeypatch.setattr(logging.getLogger("maxdata"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("maxdata"), "propagate", True)
+    monkeypatch.setattr(access, "_current", access.Access())
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,3 +48,22 @@ def _shared_compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "jax_cache"
     os.environ.update(JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
+
+
+@pytest.fixture(scope="session")
+def _s3_client(tmp_path_factory):
+    if not shutil.which("weed"):
+        reason = "needs SeaweedFS: put `weed` on PATH, or `micromamba`, with which `make test` fetches it"
+        (pytest.fail if os.environ.get("MAXDATA_TESTS_NEED_S3") else pytest.skip)(reason)
+    with running_s3(tmp_path_factory.mktemp("s3")) as client:
+        yield client
+
+
+@pytest.fixture
+def s3(_s3_client, monkeypatch):
+    """An empty folder in a real S3 server, behind a proxy that counts and can fail. Child processes reach it too."""
+    with Bucket(_s3_client) as bucket:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.address)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+        yield bucket

@@ -1,6 +1,6 @@
 """Files on a disk or in an object store, behind one interface. Whatever goes wrong in either is an OSError."""
 
-from maxdata.storage.access import Access, configure, is_url
+from maxdata.storage.access import Access, configure, is_url, keep_secrets
 from maxdata.storage.documents import read_document, without_version, write_document
 from maxdata.storage.files import (
     Location,
@@ -26,6 +26,7 @@ __all__ = [
     "describe",
     "is_url",
     "join",
+    "keep_secrets",
     "list_tree",
     "locate",
     "open_file",

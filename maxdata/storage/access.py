@@ -1,10 +1,14 @@
 """How this process reaches stores. Credentials are taken out of addresses on entry and kept only here."""
 
 import dataclasses
+import os
 import re
-from collections.abc import Mapping
+
+from maxdata.credentials import without_secrets
 
 SCHEMES = ("gs", "s3", "https", "http", "hf")
+
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,7 +17,7 @@ class Access:
     attempts: int = 8
     hub_token: str = dataclasses.field(default="", repr=False)
     # `user:password` by `scheme://host`, and the query by the address before it.
-    secrets: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)
+    secrets: dict[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)
 
 
 _current = Access()
@@ -28,6 +32,23 @@ def configure(access: Access) -> None:
 
 def current() -> Access:
     return _current
+
+
+def keep_secrets(text: str) -> str:
+    """The text without the credentials in its addresses, which this process then uses for them."""
+    found: dict[str, str] = {}
+    text = without_secrets(text, found)
+    _current.secrets.update(found)
+    return text
+
+
+def censored(message: str) -> str:
+    """For the words of a server or a client, which may quote what they were given."""
+    logins = (part for key, login in list(_current.secrets.items()) if key[-1] != "?" for part in login.split(":"))
+    for secret in (_current.hub_token, *(os.environ.get(name, "") for name in _SECRET_VARIABLES), *logins):
+        if len(secret.strip()) >= 8:  # Anything shorter is also part of ordinary words.
+            message = message.replace(secret.strip(), "***")
+    return without_secrets(message)
 
 
 def is_url(path: str) -> bool:

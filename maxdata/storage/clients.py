@@ -1,7 +1,9 @@
-"""The fsspec client of each store. Their own retries are turned down, so that `remote.py` alone sets the bound."""
+"""The fsspec client of each store. Their own retries are turned off, so that `retries.py` alone sets the bound."""
 
 import functools
+import inspect
 import os
+import threading
 import urllib.parse
 from typing import Any
 
@@ -9,15 +11,19 @@ from maxdata.storage import access
 
 CONNECTIONS = 64
 
+_ENDPOINTS = ("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "HF_ENDPOINT")
+_making = threading.Lock()  # Otherwise each of many threads makes a client of its own.
+
 
 def client_for(url: str) -> Any:
     settings = access.current()
-    origin = access.origin_of(url)
-    return _client(url.partition("://")[0], settings.timeout_seconds, settings.hub_token, settings.secrets.get(origin))
+    login, endpoints = settings.secrets.get(access.origin_of(url)), tuple(map(os.environ.get, _ENDPOINTS))
+    with _making:
+        return _client(url.partition("://")[0], settings.timeout_seconds, settings.hub_token, login, endpoints)
 
 
 @functools.cache
-def _client(scheme: str, timeout: float, hub_token: str, login: str | None) -> Any:
+def _client(scheme: str, timeout: float, hub_token: str, login: str | None, _endpoints: object) -> Any:
     user, _, password = map(urllib.parse.unquote, (login or "").partition(":"))
     if scheme == "s3":
         return _s3(timeout, user, password)
@@ -34,13 +40,20 @@ def _client(scheme: str, timeout: float, hub_token: str, login: str | None) -> A
 
 def _s3(timeout: float, key: str, secret: str) -> Any:
     import botocore.session
+    import fsspec.config
     import s3fs
 
+    given = fsspec.config.conf.get("s3", {})  # From $FSSPEC_S3_*.
+    login: dict[str, Any] = {"key": key, "secret": secret} if key else {}
+    if not key and not given.keys() & {"key", "profile", "anon"}:
+        login["anon"] = botocore.session.Session().get_credentials() is None  # Public buckets can still be read.
     client = s3fs.S3FileSystem(
-        # Without any credentials, public buckets can still be read.
-        **({"key": key, "secret": secret} if key else {"anon": botocore.session.Session().get_credentials() is None}),
+        **login,
         use_listings_cache=False,
-        config_kwargs={
+        skip_instance_cache=True,
+        max_concurrency=1,  # With more, it asks for an object's size before each read.
+        config_kwargs=given.get("config_kwargs", {})
+        | {
             "read_timeout": timeout,
             "connect_timeout": timeout,
             "retries": {"total_max_attempts": 1},
@@ -52,11 +65,13 @@ def _s3(timeout: float, key: str, secret: str) -> Any:
 
 
 def _gcs(timeout: float) -> Any:
-    is_emulated = "STORAGE_EMULATOR_HOST" in os.environ
-    if is_emulated:  # Otherwise gcsfs asks Google what kind of bucket it is.
-        os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    import gcsfs
+    import aiohttp
+    from gcsfs.core import GCSFileSystem
 
-    return gcsfs.GCSFileSystem(
-        **({"token": "anon"} if is_emulated else {}), use_listings_cache=False, requests_timeout=timeout
-    )
+    class TryingOnce(GCSFileSystem):  # type: ignore[misc]
+        # Its retries have no setting, and log a traceback for each failure.
+        _request = inspect.unwrap(GCSFileSystem._request)
+
+    login = {"token": "anon"} if "STORAGE_EMULATOR_HOST" in os.environ else {}
+    silence = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
+    return TryingOnce(**login, requests_timeout=silence, use_listings_cache=False, skip_instance_cache=True)

@@ -2,19 +2,25 @@
 
 import base64
 import errno
+import string
+import urllib.parse
 from typing import Any, Self
 
+import aiohttp
 import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from maxdata.log import logger
 from maxdata.storage import access
+from maxdata.storage.retries import Refusal
 
 _SKIP_BYTES = 2**20
 
 
 class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
+    cachable = False
     _has_warned = False
+    authorization = ""
 
     @classmethod
     def logging_in(cls, user: str, password: str) -> Self:
@@ -22,52 +28,70 @@ class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
 
     @classmethod
     def authorized(cls, authorization: str) -> Self:
-        """aiohttp drops the header when it is redirected to another server."""
-        headers = {"Accept-Encoding": "identity"}  # Offsets count the bytes as they are stored.
-        if authorization:
-            headers["Authorization"] = authorization
-        return cls(headers=headers, client_kwargs={"auto_decompress": False, "trust_env": True})
-
-    def _address(self, url: str) -> yarl.URL:
-        query = access.current().secrets.get(f"{url}?")
-        return yarl.URL(f"{yarl.URL(url)}?{query}", encoded=True) if query else yarl.URL(url)
+        options = {
+            "auto_decompress": False,
+            "trust_env": True,
+            "requote_redirect_url": False,  # A signature is of the address's very bytes.
+            "timeout": aiohttp.ClientTimeout(),  # The caller sets the limit.
+        }
+        client = cls(client_kwargs=options)
+        client.authorization = authorization
+        return client
 
     def _check(self, response: Any) -> None:
         response.raise_for_status()
 
-    async def _send(self, address: yarl.URL, form: dict[str, str] | None = None, **headers: str) -> Any:
-        session = await self.set_session()
-        return await session.request(
-            "POST" if form else "GET", address, data=form, headers=self.kwargs["headers"] | headers
-        )
+    async def _send(self, address: yarl.URL, home: yarl.URL | None = None, form: Any = None, **headers: str) -> Any:
+        """Only the server at `home` is sent the credentials, wherever a redirect leads."""
 
-    async def _request(self, url: str, start: int, end: int | None) -> Any:
-        return await self._send(self._address(url), Range=f"bytes={start}-{'' if end is None else end - 1}")
+        async def authorize(request: Any, send: Any) -> Any:
+            if self.authorization and request.url.origin() == (home or address).origin():
+                request.headers["Authorization"] = self.authorization
+            return await send(request)
+
+        headers["Accept-Encoding"] = "identity"  # Offsets count the bytes as they are stored.
+        session = await self.set_session()
+        method = "POST" if form else "GET"
+        return await session.request(method, address, data=form, headers=headers, middlewares=(authorize,))
+
+    async def _fetch(self, url: str, **headers: str) -> Any:
+        query = access.current().secrets.get(f"{url}?")
+        try:
+            signed = yarl.URL(urllib.parse.quote(f"{url}?{query}", safe=string.punctuation), encoded=True)
+            address = signed if query else yarl.URL(url)
+            address.origin()
+        except ValueError:
+            raise Refusal(errno.EINVAL, "it is not a valid address") from None
+        return await self._send(address, None, None, **headers)
 
     async def _info(self, url: str, **_: Any) -> dict[str, Any]:
         """By GET, because a signed address is not valid for HEAD."""
-        async with await self._request(url, 0, 1) as response:
+        async with await self._fetch(url, Range="bytes=0-0") as response:
             if response.status != 416:  # An empty file has no first byte.
                 self._check(response)
             headers = response.headers
-            whole = headers.get("Content-Length", "") if response.status == 200 else headers.get("Content-Range", "0")
-        size = whole.rpartition("/")[2]
+            whole = headers.get("Content-Length" if response.status == 200 else "Content-Range", "")
+        size = "0" if response.status == 416 else whole.rpartition("/")[2]
+        if response.status != 416 and response.content_type == "text/html" and ".htm" not in url.lower():
+            raise Refusal(errno.ENOTSUP, "it is a web page, not a file of data")
         if not size.isdecimal():
-            raise OSError(errno.ENOTSUP, "the server does not tell its size", url)
-        if response.content_type == "text/html" and ".htm" not in url.lower():
-            raise OSError(errno.ENOTSUP, "it is a web page, not a file of data", url)
+            raise Refusal(errno.ENOTSUP, "the server does not tell its size; download it first")
         stamp = headers.get("ETag") or headers.get("Last-Modified", "")
         return {"name": url, "type": "file", "size": int(size), "ETag": stamp}
 
-    async def _cat_file(self, url: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        start = start or 0
-        async with await self._request(url, start, end) as response:
+    async def _cat_file(self, url: str, start: int = 0, end: int | None = None, **_: Any) -> bytes:
+        wanted = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
+        async with await self._fetch(url, **wanted) as response:
             self._check(response)
-            if response.status == 206:
+            if response.status == 206 and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                raise ConnectionError("another range than was asked for")
+            if response.status == 206 or end is None:
                 return bytes(await response.read())
             if start > _SKIP_BYTES and not self._has_warned:
                 self._has_warned = True
                 logger.warning(f"{access.origin_of(url)} does not serve byte ranges, so large files are slow to read.")
+            if response.content_length is not None and response.content_length < end:
+                return b""
             for skipped in range(0, start, _SKIP_BYTES):
                 await response.content.readexactly(min(_SKIP_BYTES, start - skipped))
-            return bytes(await (response.content.read() if end is None else response.content.readexactly(end - start)))
+            return bytes(await response.content.readexactly(end - start))

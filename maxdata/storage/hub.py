@@ -13,6 +13,7 @@ from typing import Any, Self
 import yarl
 
 from maxdata.storage.http import RangeCheckingHttp
+from maxdata.storage.retries import Refusal
 
 _ADDRESS = (
     r"hf://(?:(?P<kind>datasets|spaces|models)/)?(?P<name>{name})"
@@ -58,6 +59,10 @@ class HubAddress:
 
 
 class Hub(RangeCheckingHttp):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._redirects: dict[str, yarl.URL] = {}
+
     @classmethod
     def with_token(cls, token: str) -> Self:
         import huggingface_hub
@@ -93,26 +98,42 @@ class Hub(RangeCheckingHttp):
 
     async def _ask(self, url: yarl.URL, form: dict[str, str] | None = None) -> tuple[Any, Any]:
         """The answer, and the address of its next page."""
-        async with await self._send(url, form=form) as response:
+        async with await self._send(url, _url(""), form) as response:
             self._check(response)
             following = re.search(r'<([^>]+)>;\s*rel="next"', response.headers.get("Link", ""))
             return await response.json(), following and response.url.join(yarl.URL(following[1], encoded=True))
 
-    def _address(self, url: str) -> yarl.URL:
+    async def _fetch(self, url: str, **headers: str) -> Any:
+        """The hub limits how often it may be asked, so a file's place is used until its signature runs out."""
+        if url in self._redirects:
+            place = self._redirects[url]
+            try:
+                response = await self._send(place, _url(""), None, **headers)
+            except BaseException:
+                self._redirects.pop(url, None)
+                raise
+            if response.ok:
+                return response
+            response.release()
+            self._redirects.pop(url, None)
         address = _parse(url)
-        return _url(address.route("resolve", address.path).removeprefix("models/"))
+        route = address.route("resolve", address.path).removeprefix("models/")
+        response = await self._send(_url(route), None, None, **headers)
+        if response.ok and response.history:
+            self._redirects[url] = response.url
+        return response
 
     def _check(self, response: Any) -> None:
         if refusal := _REFUSALS.get(response.headers.get("X-Error-Code")):
-            raise OSError(*refusal)
+            raise Refusal(*refusal)
         if response.status == 401:
-            raise OSError(errno.EACCES, _GET_ACCESS)
+            raise Refusal(errno.EACCES, f"access is denied; {_GET_ACCESS}")
         super()._check(response)
 
 
 def _parse(url: str) -> HubAddress:
     if not (readings := HubAddress.readings(url)):
-        raise OSError(errno.ENOTSUP, "an address on the hub looks like hf://datasets/owner/name/path")
+        raise Refusal(errno.ENOTSUP, "an address on the hub looks like hf://datasets/owner/name/path")
     return readings[0]
 
 

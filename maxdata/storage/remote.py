@@ -7,23 +7,17 @@ import errno
 import functools
 import io
 import os
-import random
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from http import HTTPStatus
+from typing import Any
 
-from maxdata.credentials import without_secrets
 from maxdata.storage import access
 from maxdata.storage.clients import CONNECTIONS, client_for
+from maxdata.storage.retries import retrying, status_of
 
-_T = TypeVar("_T")
-
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 20.0
 _LEAST_READ_BYTES, _MOST_READ_BYTES = 2**14, 2**22
 _LISTING_TIMEOUTS = 10  # A listing takes many requests.
-_ERRNO_OF_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
-_FINAL_ERRNOS = (errno.ENOENT, errno.EACCES, errno.ENOTSUP)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -99,13 +93,15 @@ class RemotePath:
         def attempt() -> bytes | None:
             try:
                 content = self._request("cat_file", start=start, end=stop)
-                if len(content) != stop - start:
-                    raise ConnectionError(f"got {len(content)} of {stop - start} bytes")
-                return bytes(content)
             except Exception as error:
-                if _errno_of(error) not in _FINAL_ERRNOS and self._request("info")["size"] < stop:
+                if status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return None
                 raise
+            if len(content) == stop - start:
+                return bytes(content)
+            if self._request("info")["size"] < stop:
+                return None
+            raise ConnectionError(f"{len(content)} bytes in place of {stop - start}")
 
         content = retrying(self.url, attempt) if start < stop else b""
         if content is None:
@@ -206,42 +202,8 @@ def _fetchers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(CONNECTIONS, "range-fetcher")
 
 
-def retrying(url: str, request: Callable[[], _T]) -> _T:
-    """Turns each client's own errors into an OSError that names the object and no credential."""
-    attempts = access.current().attempts
-    for attempt in range(1, attempts + 1):
-        try:
-            return request()
-        except Exception as error:  # Four clients, and as many HTTP libraries.
-            code, cause = _errno_of(error), _summary(error)
-        if code in _FINAL_ERRNOS:
-            missing = cause if url.startswith("hf:") and "repository" in cause else os.strerror(code)
-            reason = {errno.ENOENT: missing, errno.EACCES: f"access is denied ({cause})"}.get(code, cause)
-            raise OSError(code, reason, url)
-        if attempt < attempts:
-            time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))
-    raise OSError(errno.EIO, f"the store failed {attempts} times (storage_attempts), the last with {cause}", url)
-
-
-def _errno_of(error: Exception) -> int | None:
-    if isinstance(error, FileNotFoundError | PermissionError):
-        return errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EACCES
-    response = getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
-    if str(error).startswith("Forbidden"):  # gcsfs keeps no status for these.
-        return errno.EACCES
-    return _ERRNO_OF_STATUS.get(status or 0) or getattr(error, "errno", None)
-
-
-def _summary(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return f"no answer within storage_timeout_seconds={access.current().timeout_seconds:g}"
-    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return without_secrets(text.splitlines()[0])[:200]
-
-
 def _entry(name: str, info: dict[str, Any]) -> Entry:
-    stamp = next((info[key] for key in ("ETag", "generation", "etag", "blob_id") if info.get(key)), "")
+    stamp = next((info[key] for key in ("ETag", "generation", "etag") if info.get(key)), "")
     modified = info.get("LastModified") or info.get("mtime")
     seconds = modified.timestamp() if isinstance(modified, datetime.datetime) else 0.0
     return Entry(name, int(info["size"]), str(stamp), seconds)

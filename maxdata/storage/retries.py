@@ -1,0 +1,85 @@
+"""Which failures of a store are tried again, how often, and how they are told."""
+
+import errno
+import os
+import random
+import re
+from collections.abc import Callable
+from time import sleep
+from typing import TypeVar
+
+from maxdata.storage import access
+
+_T = TypeVar("_T")
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 20.0
+_LONGEST_ASKED_PAUSE_SECONDS = 300  # The hub counts requests in windows of five minutes.
+_ERRNO_OF_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
+_PASSING_CLIENT_ERRORS = (408, 409, 429, 499)
+
+
+class Refusal(Exception):
+    """A failure that trying again will not mend."""
+
+    def __init__(self, code: int, reason: str) -> None:
+        self.code, self.reason = code, reason
+
+
+def retrying(url: str, request: Callable[[], _T]) -> _T:
+    """Turns each client's own errors into an OSError that names the object and no credential."""
+    attempts = access.current().attempts
+    for attempt in range(1, attempts + 1):
+        try:
+            return request()
+        except Exception as error:  # Each client has its own.
+            refusal, cause, asked = _refusal(error), _summary(error), _asked_pause(error)
+        if refusal:  # Raised out here, so that no traceback shows the client's error, which may quote a signature.
+            raise OSError(refusal.code, refusal.reason, url)
+        if attempt < attempts:
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS)
+            sleep(asked + pause * random.uniform(0.5, 1))
+    raise OSError(errno.EIO, f"the store failed {attempts} times (storage_attempts), the last with {cause}", url)
+
+
+def status_of(error: BaseException) -> int:
+    """The HTTP status behind an error of aiohttp, gcsfs or s3fs, or 0."""
+    if isinstance(answer := getattr(error.__cause__, "response", None), dict):
+        return int(answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    if isinstance(error, OSError | ValueError):  # gcsfs keeps only words for these two.
+        return {"Forbidden": 403, "Bad Request": 400}.get(str(error).partition(":")[0], 0)
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) else 0
+
+
+def _refusal(error: Exception) -> Refusal | None:
+    if isinstance(error, Refusal):
+        return error
+    status = status_of(error)
+    code = _ERRNO_OF_STATUS.get(status)
+    if code == errno.ENOENT or isinstance(error, FileNotFoundError):
+        return Refusal(errno.ENOENT, os.strerror(errno.ENOENT))
+    if code == errno.EACCES or isinstance(error, PermissionError):
+        return Refusal(errno.EACCES, f"access is denied ({_summary(error)}); check the credentials")
+    is_slow_upload = status == 400 and "timeout" in str(error).lower()  # So S3 tells it.
+    if 400 <= status < 500 and status not in _PASSING_CLIENT_ERRORS and not is_slow_upload:
+        return Refusal(errno.EINVAL, f"the store refuses the request ({_summary(error)})")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return Refusal(errno.EACCES, "its certificate is not trusted; see $SSL_CERT_FILE, or $AWS_CA_BUNDLE for S3")
+    if type(error).__name__ in ("ParamValidationError", "InvalidURL", "InvalidUrlClientError"):
+        return Refusal(errno.EINVAL, "it is not a valid address")
+    return None
+
+
+def _asked_pause(error: Exception) -> int:
+    headers = getattr(error, "headers", None) or {}
+    asked = re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\br=0;\s*t=(\d{1,9})", headers.get("RateLimit", ""))
+    return min(int(asked[1]), _LONGEST_ASKED_PAUSE_SECONDS) if asked else 0
+
+
+def _summary(error: Exception) -> str:
+    if isinstance(error, TimeoutError) or "TimeoutError" in type(error).__name__:
+        return f"no answer within storage_timeout_seconds={access.current().timeout_seconds:g}"
+    text = getattr(error, "strerror", None) or getattr(error, "message", None) or error
+    line = access.censored(str(text).strip() or type(error).__name__).splitlines()[0][:200]
+    return f"status {status}, {line}" if (status := status_of(error)) else line
