@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from maxdata.config import Config, load_config
     from maxdata.data.dataset import make_dataset
+    from maxdata.data.formats import BadRecord, DamagedFile, Format, Part
+    from maxdata.data.plugins import register_format, register_transform
     from maxdata.distributed.from_config import create_data_iterator
     from maxdata.distributed.iterator import MultiHostDataLoadIterator
     from maxdata.distributed.mesh import create_mesh
@@ -13,20 +15,35 @@ if TYPE_CHECKING:
     from maxdata.errors import ConfigError, DataError
 
 __all__ = [
+    "BadRecord",
     "BadSyntheticDataIterator",
     "Config",
     "ConfigError",
+    "DamagedFile",
     "DataError",
+    "Format",
     "MultiHostDataLoadIterator",
+    "Part",
     "SyntheticDataIterator",
     "create_data_iterator",
     "create_mesh",
     "load_config",
     "make_dataset",
+    "register_format",
+    "register_transform",
 ]
 
 # Tried in this order on first use, the quickest first, so that reading a config does not load JAX.
-_MODULES = ("errors", "config", "data.dataset", "distributed.mesh", "distributed.synthetic", "distributed.from_config")
+_MODULES = (
+    "errors",
+    "config",
+    "data.formats",
+    "data.plugins",
+    "data.dataset",
+    "distributed.mesh",
+    "distributed.synthetic",
+    "distributed.from_config",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from maxdata.commands import inspect, launch, train
+from maxdata.commands import cache, inspect, launch, prepare, train
 from maxdata.errors import MaxdataError
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
 
-COMMANDS = {"train": train, "inspect": inspect, "launch": launch}
+COMMANDS = {"train": train, "inspect": inspect, "prepare": prepare, "cache": cache, "launch": launch}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

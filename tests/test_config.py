@@ -140,7 +140,7 @@ def test_j3_a_repeated_key_gets_a_notice_only_if_its_value_differs(caplog):
         ("--help", 0, "per_device_batch_size=8"),
         ("stpes=1", 2, "Did you mean steps?"),
         ("steps=x", 2, "valid integer"),
-        ("grain_file_type=parquet", 2, "arrayrecord, jsonl, text"),
+        ("grain_file_type=orc", 2, "json, jsonl, "),
     ],
 )
 def test_j3_help_and_mistakes_come_before_jax_and_any_work(argument, status, message):

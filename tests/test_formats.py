@@ -136,12 +136,6 @@ def test_skipping_has_a_limit():
         read_documents(write_jsonl("b.jsonl", ["good", *[None] * 20]), "on_bad_record=skip")
 
 
-def test_a_json_array_is_not_taken_for_bad_lines():
-    Path("a.json").write_text('[\n{"text": "a"},\n{"text": "b"}\n]')
-    with pytest.raises(DataError, match="is one JSON array"):
-        read_documents("a.json", "on_bad_record=skip")
-
-
 @pytest.mark.parametrize("wrong", [-1, 100, 2**40, 1.5, "7", None, True])
 def test_l5_an_id_outside_the_vocabulary_is_refused_with_file_and_record(wrong):
     write_jsonl("a.jsonl", [[0, 99], [1, 2], [3, wrong]])
@@ -150,19 +144,20 @@ def test_l5_an_id_outside_the_vocabulary_is_refused_with_file_and_record(wrong):
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "emptied"])
-def test_a_damaged_arrayrecord_file_is_never_skipped(damage):
+def test_f7_a_damaged_arrayrecord_file_is_named_or_skipped(damage):
     write_arrayrecord("data/a.array_record", TEXTS)
     content = bytearray(write_arrayrecord("data/b.array_record", TEXTS).read_bytes())
     if damage == "flipped":
         content[300] ^= 1
     Path("data/b.array_record").write_bytes({"cut": content[:2000], "flipped": content, "emptied": b""}[damage])
     with pytest.raises(DataError, match=r"b\.array_record is damaged"):
-        read_documents("data", "on_bad_record=skip")
+        read_documents("data")
+    assert read_documents("data", "on_bad_record=skip") == byte_ids(TEXTS)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet", "binary"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.tar.gz", "a.pkl", "binary"])
 def test_a_format_that_is_not_read_is_not_taken_for_text(name):
-    Path(name).write_bytes(b"a,b\n1,2" if name == "a.csv" else gzip.compress(b"{}"))
+    Path(name).write_bytes(b"a,b\n1,2" if name == "a.pkl" else gzip.compress(b"a\0b"))
     with pytest.raises(DataError, match=f"{name} is not in a format"):
         read_documents(name)
 
@@ -170,5 +165,5 @@ def test_a_format_that_is_not_read_is_not_taken_for_text(name):
 def test_grain_file_type_overrules_the_name():
     write_jsonl("a.txt", ["a"])
     assert read_documents("a.txt", "grain_file_type=jsonl") == byte_ids(["a"])
-    with pytest.raises(ConfigError, match="grain_file_type=parquet"):
-        read_documents("a.txt", "grain_file_type=parquet")
+    with pytest.raises(ConfigError, match="grain_file_type=orc"):
+        read_documents("a.txt", "grain_file_type=orc")

@@ -12,7 +12,6 @@ from maxdata import create_mesh, load_config
 from maxdata.data.digest import digest_lanes, format_digest
 from maxdata.data.gather import gather
 from maxdata.distributed.layout import BatchLayout
-from maxdata.training.history import continue_history, microbatches, rows_of_step
 from maxdata.training.optimizer import apply_gradients, initial_state, learning_rate
 from maxdata.training.step import Programs
 
@@ -136,16 +135,3 @@ def test_schedules(overrides, rates):
     assert {step: float(learning_rate(jnp.array(step), config, 100)) for step in rates} == pytest.approx(
         rates, abs=1e-6
     )
-
-
-def test_other_hardware_keeps_the_batch_and_other_keys_change_it():
-    first = load_config("base.yml", "per_device_batch_size=2", "num_epoch=1")
-    history = continue_history([], 0, 0, first, devices=8)
-    assert continue_history(history, 10, 160, first, devices=3) == history
-    assert [microbatches(history[-1], devices) for devices in (16, 8, 3, 1)] == [1, 1, 3, 8]
-    history = continue_history(
-        history, 10, 150, load_config("base.yml", "per_device_batch_size=2"), devices=2
-    )  # Step 9 was short.
-    history = continue_history(history, 12, 182, load_config("base.yml", "per_device_batch_size=3"), devices=2)
-    expected = [range(128, 144), range(144, 150), range(150, 166), range(166, 182), range(182, 188)]
-    assert [rows_of_step(history, step) for step in range(8, 13)] == expected

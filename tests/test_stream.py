@@ -30,17 +30,18 @@ from helpers import (
     write_jsonl,
 )
 from maxdata import DataError, load_config, make_dataset
-from maxdata.data import cache, windows
+from maxdata.data import builder, cache, windows
+from maxdata.data.accounting import describe_accounts, take_account
 from maxdata.data.corpus import open_corpus
 from maxdata.data.dataset import BatchDataset
-from maxdata.data.manifest import write_manifest
+from maxdata.data.manifest import Manifest
 from maxdata.data.recipe import Recipe
-from maxdata.data.report import describe_use
 from maxdata.data.stream import Position, Stream
 from maxdata.training.run_folder import RunFolder
 
 PACKINGS = ["grain_packing_type=best_fit", "grain_packing_type=concat_then_split", "packing=false"]
 CACHE = Path("maxdata_output/data_cache")
+RUN = RunFolder(Path("run"))
 
 
 @pytest.fixture
@@ -55,8 +56,14 @@ def documents():
 def builds(monkeypatch):
     """The splits that get built."""
     built, build = [], Recipe.build
-    monkeypatch.setattr(Recipe, "build", lambda recipe, split: built.append(split[0][1]) or build(recipe, split))
+    monkeypatch.setattr(
+        Recipe, "build", lambda recipe, chunk, **how: built.append(chunk.split[0][1]) or build(recipe, chunk, **how)
+    )
     return built
+
+
+def adopt(config):
+    return RUN.with_ledgers(RUN.read_manifest().hold(open_corpus(config.data), RUN.manifest)[0])
 
 
 def finish_builds():
@@ -71,7 +78,7 @@ def drawn_corpus(data, *overrides):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         documents, sources = [], []
         for source in range(data.draw(st.integers(1, 3))):
-            files = data.draw(st.lists(st.lists(st.integers(0, 50), max_size=12), min_size=1, max_size=3))
+            files = data.draw(st.lists(st.lists(st.integers(0, 50), min_size=1, max_size=12), min_size=1, max_size=3))
             for index, lengths in enumerate([*files, [2]]):
                 documents += numbered_documents(lengths, first=sum(map(len, documents)))
                 write_jsonl(f"{source}/{index}.jsonl", documents[len(documents) - len(lengths) :])
@@ -168,8 +175,8 @@ def test_s7_a_late_resume_reads_no_more_than_an_early_one(builds, monkeypatch, d
     window_blocks = max(len(json.loads(path.read_text())["block_rows"]) for path in corpus.ledger_of(0).iterdir())
     assert len(builds) > 25 * window_blocks
 
-    opened, block = [], cache.Block
-    monkeypatch.setattr(cache, "Block", lambda path: opened.append(path) or block(path))
+    opened, block = [], builder.Block
+    monkeypatch.setattr(builder, "Block", lambda path, corpus: opened.append(path) or block(path, corpus))
     for step in (6, 131):
         finish_builds()
         if drops_cache:
@@ -195,22 +202,20 @@ def test_the_first_batch_needs_only_a_small_window_and_the_next_is_built_ahead(b
 def test_s8_a_moved_corpus_is_the_same_and_a_missing_one_is_shown_as_resolved(documents, tmp_path):
     config = ids_config("data")
     expected = read_rows(config, 300)
-    write_manifest(open_corpus(config.data), RunFolder(Path("run")).manifest)
+    Manifest.of(open_corpus(config.data)).write(RUN.manifest)
     shutil.copytree("data", "moved/elsewhere", copy_function=shutil.copy)
     shutil.rmtree("data")
     assert_same(read_rows(ids_config("moved/elsewhere/*.jsonl"), 300), expected)
-    assert (
-        RunFolder(Path("run")).adopt(open_corpus(ids_config("moved/elsewhere").data)).sources[0].settings.name == "data"
-    )
+    assert adopt(ids_config("moved/elsewhere")).sources[0].settings.name == "data"
     with pytest.raises(DataError, match=f"No file matches {tmp_path}/data"):
         make_dataset(config, 1)
 
 
 def test_a_run_holds_its_data_to_the_manifest_and_the_ledger(documents, caplog):
     def resumed(*overrides):
-        return take(BatchDataset(RunFolder(Path("run")).adopt(open_corpus(ids_config("data", *overrides).data)), 50), 5)
+        return take(BatchDataset(adopt(ids_config("data", *overrides)), 50), 5)
 
-    write_manifest(open_corpus(ids_config("data").data), RunFolder(Path("run")).manifest)
+    Manifest.of(open_corpus(ids_config("data").data)).write(RUN.manifest)
     expected = resumed()
     write_jsonl("data/0-new.jsonl", [[1, 2]])
     assert_same(resumed(), expected)
@@ -342,9 +347,9 @@ def test_whatever_is_left_out_is_counted():
     overrides = ["on_bad_record=skip", "use_truncation=true", "max_target_length=10"]
     assert read_documents("a.jsonl", *overrides) == [[256, *b"x" * 10], *byte_ids(["\ufffd!"])]
     corpus = open_corpus(load_config("base.yml", "grain_train_files=a.jsonl", *overrides).data)
-    assert list(describe_use(corpus, Position((3,)))) == [
-        "Source a.jsonl: 3 rows (100.0% of all), 1.50 epochs, drawn from 2 documents of 38 tokens, 1 empty records "
-        "skipped, 1 bad records skipped, 21 tokens cut off by use_truncation, "
+    assert describe_accounts(take_account(corpus, Position((3,)))) == [
+        "Source a.jsonl: 3 rows (100.0% of all), 1.50 epochs, drawn from 2 documents of 38 tokens, 1 records "
+        "skipped (empty), 1 records skipped (wrong type), 21 tokens cut off by use_truncation, "
         "1 records with unpaired surrogates replaced."
     ]
 
@@ -354,4 +359,4 @@ def test_records_after_the_last_row_are_counted_too():
     settings = ["enable_data_shuffling=false", "data_split_bytes=60", "shuffle_window_tokens=16", "num_epoch=1"]
     config = ids_config("a.jsonl", *settings)
     assert len(read_rows(config)["inputs"]) == 3
-    assert "60 empty records" in next(describe_use(open_corpus(config.data), Position((3,))))
+    assert take_account(open_corpus(config.data), Position((3,)))[0]["skipped_records"] == {"empty": 60}

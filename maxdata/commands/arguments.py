@@ -4,6 +4,7 @@ import argparse
 
 from maxdata.config import Config, load_config
 from maxdata.data.formats.detection import check_file_type
+from maxdata.data.plugins import load_plugin
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +17,7 @@ def config_from(arguments: argparse.Namespace) -> Config:
     if path.partition("=")[0].isidentifier() and "=" in path:  # The file was left out.
         path, overrides = "base.yml", [path, *overrides]
     config = load_config(path, *overrides)
+    for plugin in config.data.plugins:
+        load_plugin(plugin)
     check_file_type(config.data.grain_file_type)
     return config

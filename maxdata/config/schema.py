@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
 
 from maxdata.config.mixture import (
     Columns,
@@ -27,6 +27,7 @@ MESH_AXES = ("data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")  # Devices along the tensor axis hold the same rows.
 
 Count = Annotated[int, Field(gt=0)]
+Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
 Index = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0)]
@@ -241,7 +242,7 @@ class DataConfig(_Rows):
     on_bad_record: Literal["error", "skip"] = key("Stop at a bad record, or skip and count it.", "error")
     max_bad_record_fraction: Share = key("The share of records that may be skipped, beyond a first few.", 0.01)
     data_cache_dir: str = key("Where blocks are kept. Unset: `data_cache` in `base_output_directory`.", "")
-    data_cache_max_bytes: Count | None = key("Delete the oldest blocks beyond this size. Unset: no limit.", None)
+    data_cache_max_bytes: Size | None = key("Delete the oldest blocks beyond this size, such as `500GB`.", None)
     storage_timeout_seconds: Positive = key("How long one request to a store may take.", 60.0)
     storage_attempts: Count = key("How often a request is tried.", 8)
     grain_worker_count: CountOrOff = key("Loader processes per host. 0 or -1: threads of the trainer.", 0)

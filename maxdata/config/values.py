@@ -9,6 +9,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import yaml
 
 from maxdata.errors import ConfigError
@@ -74,7 +75,7 @@ def for_type(raw: Raw, annotation: Any) -> Any:
         return next((empty for kind, empty in empties.items() if kind in kinds), raw)
     if tuple in kinds:
         return _as_list(raw)
-    if int in kinds and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", raw):
+    if kinds & {int, pydantic.ByteSize} and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", raw):
         return float(raw)
     return raw
 

@@ -1,25 +1,34 @@
-"""The block file: a split's token ids, with an index of its documents.
+"""The block file: a chunk's token ids, with an index of its documents.
 
-Layout, little-endian: the prelude, a JSON header, three uint32 per document (tokens, file within the split, record
-within the part), one CRC-32 per page of tokens, then the tokens. The prelude's CRC-32 covers all between itself
-and the tokens. Pages are checked as they are read, so a host touches little more than its own rows.
+Layout, little-endian: the prelude, a JSON header, the deflated index, one CRC-32 per page, then the tokens, unless
+they stay in the corpus. The prelude's CRC-32 covers all between itself and the tokens. Each document starts a page,
+and pages are checked as they are read, so a host touches little more than its own rows.
 """
 
 import dataclasses
 import json
 import mmap
 import struct
+import weakref
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-VERSION = 1  # Raise it when the same files and settings would give other bytes.
+from maxdata.storage import Location, RemotePath, read_ranges
 
-_PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, documents, pages
+VERSION = 2  # Raise it when the same files and settings would give other bytes.
+
+_PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, index bytes, pages
 _MAGIC = b"MAXDATA" + bytes([VERSION])
-_PAGE_TOKENS = 4096
+_PAGE_TOKENS, _REMOTE_PAGE_TOKENS = 4096, 128
+
+Piece = Sequence[int]  # Document, first pair within it, number of pairs. It has one token more than pairs.
+
+_corpus_maps: weakref.WeakValueDictionary[tuple[Path, int], mmap.mmap] = weakref.WeakValueDictionary()
 
 
 class DamagedBlock(Exception):
@@ -31,60 +40,145 @@ class Fault:
     file: int
     record: int
     reason: str
+    is_damage: bool = False  # Of the file, and not of one record.
 
 
-def encode_block(tokens: np.ndarray, index: np.ndarray, tally: Counter[str], first_fault: Fault | None) -> bytes:
-    """`tokens` are int32, and `index` is [documents, 3]."""
-    index = index.astype("<u4")
-    stored = tokens.astype("<u2" if tokens.max(initial=0) < 2**16 else "<u4")
+class Document(NamedTuple):
+    tokens: np.ndarray
+    file: int
+    record: int
+    offset: int  # In bytes, if the tokens lie in the file just so. Otherwise negative.
+
+
+def encode_block(
+    documents: Sequence[Document], tally: Counter[str], faults: Sequence[Fault], is_last: bool, is_remote: bool
+) -> bytes:
+    runs = [document.tokens for document in documents]
+    tokens = np.concatenate([np.empty(0, np.int32), *runs], dtype="<i4", casting="unsafe")
+    index = np.array([(len(run), *place) for run, *place in documents], "<i8").reshape(-1, 4).T.copy()
+    lengths, files, _, offsets = index
+    is_in_place = len({run.dtype for run in runs}) == 1 and offsets.min() >= 0 and not files.any()
+    is_in_place = bool(is_in_place and not (offsets % runs[0].itemsize).any())
+    stored = tokens.astype(runs[0].dtype if is_in_place else "<u2" if tokens.max(initial=0) < 2**16 else "<u4")
+    index[3] = offsets // stored.itemsize if is_in_place else 0
+    page_tokens = _REMOTE_PAGE_TOKENS if is_remote else _PAGE_TOKENS
     header = {
         "dtype": stored.dtype.str,
         # Of the documents, not of this layout: ledgers keep it for longer than the cache lives.
-        "checksum": zlib.crc32(tokens.astype("<i4", copy=False).data, zlib.crc32(index[:, 0].tobytes())),
+        "checksum": zlib.crc32(tokens.data, zlib.crc32(lengths.astype("<u4").tobytes())),
         "tally": tally,
-        "first_fault": first_fault and dataclasses.asdict(first_fault),
+        "faults": list(map(dataclasses.asdict, faults)),
+        "is_last": is_last,
+        "is_in_place": is_in_place,
+        "page_tokens": page_tokens,
     }
+    view = stored.data
+    pages = [
+        zlib.crc32(view[start : min(start + page_tokens, stop)])
+        for stop, length in zip(np.cumsum(lengths).tolist(), lengths.tolist(), strict=True)
+        for start in range(stop - length, stop, page_tokens)
+    ]
+    index[1:] = np.diff(index[1:], prepend=0)
+    # With the bytes of like significance together, most of the index is runs of zeros.
+    packed_index = zlib.compress(index.view(np.uint8).reshape(4, -1, 8).swapaxes(1, 2).tobytes(), 1)
     text = json.dumps(header, sort_keys=True).encode()
-    text += b" " * (-len(text) % 8)
-    pages = [zlib.crc32(stored[start : start + _PAGE_TOKENS].data) for start in range(0, len(stored), _PAGE_TOKENS)]
-    front = text + index.tobytes() + np.array(pages, "<u4").tobytes()
-    return b"".join([_PRELUDE.pack(_MAGIC, zlib.crc32(front), len(text), len(index), len(pages)), front, stored.data])
+    text += b" " * (-(len(text) + len(packed_index) + 4 * len(pages)) % 8)
+    front = text + packed_index + np.array(pages, "<u4").tobytes()
+    prelude = _PRELUDE.pack(_MAGIC, zlib.crc32(front), len(text), len(packed_index), len(pages))
+    return b"".join([prelude, front, b"" if is_in_place else view])
 
 
 class Block:
-    """A memory-mapped block. On a local disk, it stays readable if its file is deleted or replaced."""
+    """On a disk it is mapped, and stays readable if its file is deleted. In a store it is read by ranges."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location, corpus_file: Location) -> None:
+        """`corpus_file` holds the tokens, if they were left in place."""
         try:
-            with path.open("rb") as file:
-                content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            magic, crc, header_bytes, documents, pages = _PRELUDE.unpack_from(content)
-            index_start = _PRELUDE.size + header_bytes
-            tokens_start = index_start + 12 * documents + 4 * pages
-            if magic != _MAGIC or zlib.crc32(content[_PRELUDE.size : tokens_start]) != crc:
-                raise DamagedBlock
-            header = json.loads(bytes(content[_PRELUDE.size : index_start]))
-            self._tokens = np.frombuffer(content, header["dtype"], offset=tokens_start)
-        except (ValueError, struct.error):
+            content = None if isinstance(path, RemotePath) else memoryview(_map(path))
+            self.front_bytes = self._read_front(path, content)
+        except (ValueError, EOFError, struct.error):
             raise DamagedBlock from None
+        self._origin, self._base = (corpus_file, 0) if self._is_in_place else (path, self.front_bytes)
+        self.size = self.front_bytes + (0 if self._is_in_place else self.tally["tokens"] * self._dtype.itemsize)
+        if content is not None and len(content) != self.size:
+            raise DamagedBlock
+        self._tokens: np.ndarray | None = None
+        if isinstance(self._origin, Path):
+            content = memoryview(_shared_map(self._origin)) if self._is_in_place or content is None else content
+            count = (len(content) - self._base) // self._dtype.itemsize
+            self._tokens = np.frombuffer(content, self._dtype, count, self._base)
+        self._fetched: dict[tuple[int, int], bytes | None] = {}
+
+    def read(self, document: int, offset: int, pairs: int) -> np.ndarray:
+        page_tokens = self._page_tokens
+        first_page = self._first_pages.item(document) + offset // page_tokens
+        start, stop = self._span(document, offset, pairs)
+        if self._tokens is not None:
+            tokens = self._tokens[start:stop]
+        else:
+            if (start, stop) not in self._fetched:
+                fetch_pieces([(self, (document, offset, pairs))])
+            tokens = np.frombuffer(self._fetched.pop((start, stop)) or b"", self._dtype)
+        for page, at in enumerate(range(0, stop - start, page_tokens), first_page):
+            if zlib.crc32(tokens[at : at + page_tokens].data) != self._page_crcs.item(page):
+                raise DamagedBlock
+        return tokens[offset % page_tokens : offset % page_tokens + pairs + 1]
+
+    def _span(self, document: int, offset: int, pairs: int) -> tuple[int, int]:
+        """The pages that hold a piece, in tokens."""
+        start, last = self._starts.item(document), offset + pairs
+        stop = min(last - last % self._page_tokens + self._page_tokens, self.document_tokens.item(document))
+        return start + offset - offset % self._page_tokens, start + stop
+
+    def _read_front(self, path: Location, content: memoryview | None) -> int:
+        def read(start: int, stop: int) -> bytes | memoryview:
+            return path.read_range(start, stop) if content is None else content[start:stop]  # type: ignore[union-attr]
+
+        magic, crc, header_bytes, index_bytes, pages = _PRELUDE.unpack(read(0, _PRELUDE.size))
+        index_stop = header_bytes + index_bytes
+        if magic != _MAGIC or zlib.crc32(front := read(_PRELUDE.size, _PRELUDE.size + index_stop + 4 * pages)) != crc:
+            raise DamagedBlock
+        header = json.loads(bytes(front[:header_bytes]))
         self.checksum: int = header["checksum"]
         self.tally: Counter[str] = Counter(header["tally"])
-        self.first_fault = Fault(**header["first_fault"]) if header["first_fault"] else None
-        index = np.frombuffer(content, "<u4", 3 * documents, index_start).reshape(documents, 3)
-        self.document_tokens, self.document_files, self.document_records = index.T
-        self._document_starts = np.cumsum(self.document_tokens, dtype=np.int64) - self.document_tokens
-        self._page_crcs = np.frombuffer(content, "<u4", pages, tokens_start - 4 * pages)
-        self._page_is_checked = bytearray(pages)
-        if len(self._tokens) != self.document_tokens.sum():
-            raise DamagedBlock
+        self.faults = [Fault(**fault) for fault in header["faults"]]
+        self.is_last: bool = header["is_last"]
+        self._dtype, self._is_in_place = np.dtype(header["dtype"]), header["is_in_place"]
+        self._page_tokens: int = header["page_tokens"]
+        self._page_crcs = np.frombuffer(front, "<u4", pages, index_stop)
+        self._packed_index = front[header_bytes:index_stop]
+        lengths, _, _, starts = self._index()
+        self.document_tokens = lengths.astype(np.int32)
+        self._starts = starts.copy() if self._is_in_place else np.cumsum(lengths) - lengths
+        page_counts = -(-lengths // self._page_tokens)
+        self._first_pages = (np.cumsum(page_counts) - page_counts).astype(np.int32)
+        return _PRELUDE.size + len(front)
 
-    def read(self, document: int, offset: int, count: int) -> np.ndarray:
-        """`count` tokens of a document, from `offset` on."""
-        start = self._document_starts.item(document) + offset
-        for page in range(start // _PAGE_TOKENS, (start + count - 1) // _PAGE_TOKENS + 1):
-            if not self._page_is_checked[page]:
-                content = self._tokens[page * _PAGE_TOKENS : (page + 1) * _PAGE_TOKENS]
-                if zlib.crc32(content.data) != self._page_crcs.item(page):
-                    raise DamagedBlock
-                self._page_is_checked[page] = True
-        return self._tokens[start : start + count]
+    def places(self) -> np.ndarray:
+        """For each document: its file within the split, and its record within the part."""
+        return self._index()[1:3].T
+
+    def _index(self) -> np.ndarray:
+        planes = np.frombuffer(zlib.decompress(self._packed_index), np.uint8).reshape(4, 8, -1)
+        index = planes.swapaxes(1, 2).copy().view("<i8")[..., 0]
+        index[1:] = np.cumsum(index[1:], axis=1)
+        return index
+
+
+def fetch_pieces(pieces: Sequence[tuple[Block, Piece]]) -> None:
+    """Gets those that lie in a store all at once, ahead of `Block.read`."""
+    spans = [(block, block._span(*piece)) for block, piece in pieces if block._tokens is None]
+    ranges = [(block._origin, *(block._base + at * block._dtype.itemsize for at in span)) for block, span in spans]
+    for (block, span), content in zip(spans, read_ranges(ranges), strict=True):  # type: ignore[arg-type]
+        block._fetched[span] = content
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _shared_map(path: Path) -> mmap.mmap:
+    """A corpus file may be terabytes, and serve thousands of blocks."""
+    key = (path, path.stat().st_mtime_ns)
+    return _corpus_maps.get(key) or _corpus_maps.setdefault(key, _map(path))

@@ -1,31 +1,30 @@
-"""The block cache, which all hosts and runs share without locks: two builders write the same bytes."""
+"""The block cache, which all hosts and runs share: who builds a block, and which blocks are open."""
 
 import collections
-import contextlib
 import dataclasses
-import hashlib
-import json
 import resource
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-from maxdata.data import blocks
-from maxdata.data.blocks import Block, DamagedBlock
-from maxdata.data.recipe import Recipe
-from maxdata.data.splits import Split
+from maxdata.config import DataConfig
+from maxdata.data.blocks import Block
+from maxdata.data.builder import Builder, Order
+from maxdata.data.cache_size import Cap
+from maxdata.data.splits import name_files
 from maxdata.errors import DataError
-from maxdata.storage import publish
+from maxdata.storage import Location, is_url
 
 _LEAST_PATIENCE_SECONDS = 3.0
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.02, 0.1
+_REMOTE_PATIENCE_FACTOR = 5  # Clients take seconds to start, and a store is sure to be shared.
 _REBUILD_ATTEMPTS = 10
+_OPENING_THREADS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """Builder `rank` of `count` takes every count-th block. Without a rank, a process builds only if it must."""
+    """Builder `rank` of `count` takes every count-th split. Without a rank, a process builds only if it must."""
 
     rank: int | None = 0
     count: int = 1
@@ -34,90 +33,107 @@ class Turns:
 class BlockCache:
     """One thread calls this; a pool of `threads` builds for it."""
 
-    def __init__(self, directory: str, recipe: Recipe, turns: Turns, threads: int) -> None:
-        self._directory = Path(directory, "blocks")
-        self._recipe = recipe
+    def __init__(self, config: DataConfig, turns: Turns, threads: int) -> None:
+        self.is_remote = is_url(config.data_cache_dir)
         self._turns = turns
+        self._cap = Cap(config, turns.count)
         self._pool = ThreadPoolExecutor(threads, "block-builder")
-        self._builds: dict[Path, Future[bool]] = {}
-        self._open: collections.OrderedDict[Path, Block] = collections.OrderedDict()
+        self._opening_pool = ThreadPoolExecutor(_OPENING_THREADS, "block-opener")
+        self._builders: dict[int, Builder] = {}
+        self._builds: dict[Location, Future[bool]] = {}
+        self._openings: dict[Location, Future[Block | None]] = {}
+        self._open: collections.OrderedDict[Location, Block] = collections.OrderedDict()
         self._open_limit = _raise_open_file_limit() // 4  # Each map holds a descriptor.
         self._closed = threading.Event()
-        self._slowest_build_seconds = 0.0
         self._alone = False  # The others' blocks do not arrive: perhaps this disk is not shared.
 
-    def path(self, split: Split) -> Path:
-        parts = [(part.path, part.index, part.count, file.size, file.stamp, file.format) for file, part in split]
-        identity = [blocks.VERSION, self._recipe.role, self._recipe.identity(), parts]
-        key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-        return self._directory / key[:2] / key[2:34]
+    def is_my_turn(self, turn: int) -> bool:
+        return self._alone or turn % self._turns.count == self._turns.rank
 
-    def is_my_turn(self, slot: int) -> bool:
-        return self._alone or slot % self._turns.count == self._turns.rank
-
-    def request(self, path: Path, split: Split) -> None:
+    def request(self, order: Order) -> None:
         """Has the block built in the background, unless it is there by then."""
-        if path not in self._builds and path not in self._open and not path.exists():
-            self._builds[path] = self._pool.submit(self._build_if_missing, path, split)
+        if order.path in self._builds or order.path in self._open:
+            return
+        # The builder must see where a stream ends, or it would read all of it to look for the next chunk.
+        if self.is_remote or order.chunk_bytes or not order.exists():
+            self._builds[order.path] = self._builder(order).submit(order)
 
-    def wait_for_turn(self, path: Path, slot: int) -> bool:
+    def start_opening(self, order: Order) -> None:
+        """In a store, where each takes two round trips."""
+        if self.is_remote and order.path not in self._open and order.path not in self._openings:
+            self._openings[order.path] = self._opening_pool.submit(_open_after, self._builds.get(order.path), order)
+
+    def is_there(self, order: Order, waits: bool = True) -> bool:
+        """Unless it `waits`, a store is asked in the background, and a later call has the answer."""
+        if order.path in self._open or not self.is_remote:
+            return order.path in self._open or order.exists()
+        self.start_opening(order)
+        if not waits and not self._openings[order.path].done():
+            return False
+        block = self._openings.pop(order.path).result()
+        return block is not None and self._keep(order, block) is block
+
+    def wait_for_turn(self, order: Order, turn: int) -> bool:
         """Waits for the builder whose turn it is. False if that took too long: all turns are then ours."""
-        if slot % self._turns.count == self._turns.rank:
+        if turn % self._turns.count == self._turns.rank:
             return True
-        if path in self._builds:
-            self._alone = self._builds[path].result()  # Finding it built shows that the others are back.
+        if order.path in self._builds:
+            self._alone = self._builds[order.path].result()  # Finding it built shows that the others are back.
             return True
-        deadline = time.monotonic() + _LEAST_PATIENCE_SECONDS + 3 * self._slowest_build_seconds
-        while not path.exists():
-            if self._alone or time.monotonic() > deadline or self._closed.wait(_POLL_SECONDS):
+        patience = _LEAST_PATIENCE_SECONDS * (_REMOTE_PATIENCE_FACTOR if self.is_remote else 1)
+        pause, started = _REMOTE_POLL_SECONDS if self.is_remote else _POLL_SECONDS, time.monotonic()
+        while not self.is_there(order):
+            is_overdue = time.monotonic() - started > patience + 3 * self._builder(order).slowest_seconds
+            if self._alone or is_overdue or self._closed.wait(pause):
                 self._alone = True
                 return False
         self._alone = False
         return True
 
-    def get(self, path: Path, split: Split) -> Block:
-        if path not in self._open:
-            if path in self._builds:
-                self._builds.pop(path).result()
-            try:
-                self._open[path] = Block(path)
-            except (FileNotFoundError, DamagedBlock):
-                return self.rebuild(path, split)
-            except OSError as error:
-                raise DataError(f"Cannot read {path}: {error.strerror}. Check data_cache_dir.") from None
-            if len(self._open) > self._open_limit:
-                self._open.popitem(last=False)
-        self._open.move_to_end(path)
-        return self._open[path]
+    def get(self, order: Order) -> Block:
+        if order.path in self._open:
+            self._open.move_to_end(order.path)
+            return self._open[order.path]
+        if order.path in self._builds:
+            self._builds.pop(order.path).result()
+        opening = self._openings.pop(order.path, None)
+        block = (opening and opening.result()) or order.open()
+        return self._keep(order, block) if block else self.rebuild(order)
 
-    def rebuild(self, path: Path, split: Split) -> Block:
-        self._open.pop(path, None)
+    def rebuild(self, order: Order) -> Block:
+        self.release(order)
         for _ in range(_REBUILD_ATTEMPTS):  # Someone may be deleting the cache right now.
-            self._pool.submit(self._build, path, split, overwrite=True).result()
-            with contextlib.suppress(FileNotFoundError, DamagedBlock):
-                return self._open.setdefault(path, Block(path))
-        raise DataError(f"{path} cannot be read back after it was written. Choose another data_cache_dir.")
+            if not self._builder(order).submit(order, overwrite=True).result():
+                raise DataError(f"{name_files(order.split)} ends earlier than it did. Put the old file back.")
+            if block := order.open():
+                return self._keep(order, block)
+        raise DataError(f"{order.path} cannot be read back after it was written. Choose another data_cache_dir.")
 
-    def release(self, path: Path) -> None:
-        self._open.pop(path, None)
+    def release(self, order: Order) -> None:
+        for held in (self._open, self._openings, self._builds):
+            held.pop(order.path, None)
 
     def close(self) -> None:
         """May be called from another thread, to end a wait."""
         self._closed.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._pool, self._opening_pool):
+            pool.shutdown(wait=False, cancel_futures=True)
 
-    def _build_if_missing(self, path: Path, split: Split) -> bool:
-        missing = not path.exists()
-        if missing:
-            # On NFS, replacing another builder's copy would pull it from under those who have mapped it.
-            self._build(path, split, overwrite=False)
-        return missing
+    def _keep(self, order: Order, block: Block) -> Block:
+        self._open[order.path] = block
+        if len(self._open) > self._open_limit:
+            self._open.popitem(last=False)
+        return block
 
-    def _build(self, path: Path, split: Split, overwrite: bool) -> None:
-        started = time.monotonic()
-        # Not durable: checksums catch what a power cut leaves.
-        publish(path, self._recipe.build(split), durable=False, overwrite=overwrite)
-        self._slowest_build_seconds = max(self._slowest_build_seconds, time.monotonic() - started)
+    def _builder(self, order: Order) -> Builder:
+        """Each source has its own, so that none can close another's streams."""
+        if id(order.recipe) not in self._builders:
+            self._builders[id(order.recipe)] = Builder(self._pool, self._cap, self._closed)
+        return self._builders[id(order.recipe)]
+
+
+def _open_after(build: Future[bool] | None, order: Order) -> Block | None:
+    return None if build and build.exception() else order.open()
 
 
 def _raise_open_file_limit() -> int:

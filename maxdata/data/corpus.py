@@ -1,21 +1,23 @@
-"""Everything that decides a stream's rows: files, recipe and settings. It can be sent to a worker."""
+"""Everything that decides a stream's rows: files, recipes and settings. It can be sent to a worker."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
-from maxdata.config.schema import BYTE_TOKENIZER
-from maxdata.data import blocks
+from maxdata.config.mixture import DEFAULT_KEYS
+from maxdata.data import blocks, hub, plugins
+from maxdata.data.cookbook import Cookbook
 from maxdata.data.formats import File
 from maxdata.data.listing import list_files
+from maxdata.data.mixture import Stage
 from maxdata.data.recipe import Recipe
-from maxdata.data.tokenizers import Tokenizer, load_tokenizer
+from maxdata.data.splits import Splits
 from maxdata.errors import ConfigError, DataError
-from maxdata.log import logger
-from maxdata.storage import Location, locate
+from maxdata.storage import Location, configure, locate
 
 Role = Literal["train", "eval"]
 
@@ -30,93 +32,122 @@ _ORDER_KEYS = (
     "shuffle_window_tokens",
     "data_split_bytes",
 )
+# A held-out share is sampled from all over its source, in windows that need little of that to be read.
+_HELD_OUT_ORDER = {"enable_data_shuffling": True, "data_shuffle_seed": 0, "shuffle_window_tokens": 2**14}
 
 
 @dataclasses.dataclass(frozen=True)
 class SourceFiles:
-    settings: SourceConfig
+    settings: SourceConfig  # With what it leaves out filled in from the keys.
     root: str
     files: Sequence[File]
+    recipe: Recipe
+    weights: Sequence[float]  # At the start, and in each of `mixture_stages`.
+
+    def splits(self, config: DataConfig) -> Splits:
+        return Splits(self.root, self.files, config.data_split_bytes, self.recipe.formats, self.recipe.options)
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     config: DataConfig
-    recipe: Recipe
+    role: Role
+    cookbook: Cookbook
     sources: Sequence[SourceFiles]
+    stages: Sequence[Stage]
     ledger_directory: Location | None = None  # A run's own. Without one, ledgers live in the cache.
 
-    def settings(self) -> dict[str, Any]:
-        return self.recipe.identity() | {key: getattr(self.config, key) for key in _ORDER_KEYS}
+    def weights(self) -> list[list[float]]:
+        return [list(weights) for weights in zip(*(source.weights for source in self.sources), strict=True)]
 
-    def ledger_of(self, source: int) -> Location:
+    def config_of(self, source: SourceFiles) -> DataConfig:
+        is_held_out = self.role == "eval" and source.recipe.held_out_fraction
+        return self.config.model_copy(update=_HELD_OUT_ORDER) if is_held_out else self.config
+
+    def settings_of(self, source: SourceFiles) -> dict[str, Any]:
+        config = self.config_of(source)
+        later = {"enable_global_shuffle": True} if config.enable_global_shuffle else {}
+        return source.recipe.identity() | {key: getattr(config, key) for key in _ORDER_KEYS} | later
+
+    def ledger_of(self, index: int) -> Location:
         if self.ledger_directory:
-            return self.ledger_directory / str(source)
+            return self.ledger_directory / str(index)
         # Unlike a run's ledger, one in the cache must not outlive an edit or a change in what counts as an error.
-        files = self.sources[source].files
+        source, config = self.sources[index], self.config
         identity = [
-            [blocks.VERSION, self.settings(), self.config.on_bad_record, self.config.max_bad_record_fraction],
-            [self.sources[source].root, *((file.name, file.size, file.stamp, file.format) for file in files)],
+            [blocks.VERSION, self.role, self.settings_of(source), source.recipe.code_digest],
+            [config.on_bad_record, config.max_bad_record_fraction],
+            [source.root, *((file.name, file.size, file.stamp, file.format, file.compressed) for file in source.files)],
         ]
-        return (
-            locate(self.config.data_cache_dir) / "ledgers" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-        )
+        return locate(config.data_cache_dir) / "ledgers" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
-def open_corpus(config: DataConfig, role: Role = "train", output_directory: str | None = None) -> Corpus:
-    """Lists the files and loads the tokenizer. Nothing under `output_directory` counts as data."""
+def open_corpus(
+    config: DataConfig,
+    role: Role = "train",
+    output_directory: str | None = None,
+    revisions: dict[str, str] | None = None,
+) -> Corpus:
+    """Lists the files and loads the tokenizer. Nothing under `output_directory` counts as data.
+
+    `revisions` are the commits at which hub datasets are read. Those that it lacks are added.
+    """
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no files or documents. Use dataset_type=grain.")
-    sources: Sequence[SourceConfig] = [source for source in config.train_sources if source.weight]
-    if role == "eval":
-        sources = [dataclasses.replace(source, weight=1.0) for source in config.eval_sources if source.weight]
-        # Each example once, in an order that no training setting changes.
-        config = config.model_copy(update={"num_epoch": 1, "enable_data_shuffling": False})
+    configure(config.access)
+    for path in config.plugins:
+        plugins.load_plugin(path)
+    weighted = sources_in_use(config) if role == "train" else _evaluation_sources(config)
+    if role == "eval":  # Each example once, in an order that no training setting changes.
+        update = {"num_epoch": 1, "enable_data_shuffling": False, "enable_global_shuffle": False}
+        config = config.model_copy(update=update)
     own_folders = (config.data_cache_dir, *filter(None, [output_directory]))
-    listed = [_find_files(source, role, own_folders, config.grain_file_type) for source in sources]
-    return Corpus(config, _recipe(config, role), listed)
+    find = functools.partial(_find_files, config, role, own_folders, {} if revisions is None else revisions)
+    listed = [(source, weights, *find(source)) for source, weights in weighted.items()]
+    cookbook = Cookbook(config, role)
+    sources = [
+        SourceFiles(source, root, files, cookbook.recipe(source, files), weights)
+        for source, weights, root, files in listed
+    ]
+    return Corpus(config, role, cookbook, sources, [Stage(0, [source.weights[0] for source in sources])])
 
 
-def vocab_size_of(config: DataConfig, tokenizer: Tokenizer | None = None) -> int:
-    if config.vocab_size:
-        return config.vocab_size
-    if config.dataset_type == "grain" and not config.tokenize_train_data and config.tokenizer_path == BYTE_TOKENIZER:
-        raise ConfigError("With tokenize_train_data=false, set vocab_size, or the tokenizer_path that made the ids.")
-    return (tokenizer or load_tokenizer(config)).vocab_size
+def sources_in_use(config: DataConfig) -> dict[SourceConfig, list[float]]:
+    """With their weights at the start and in each stage."""
+    weighted = {
+        _filled_in(source, config): [
+            source.weight,
+            *(stage.weights.get(source.name, 0.0) for stage in config.mixture_stages),
+        ]
+        for source in config.train_sources
+    }
+    return {source: weights for source, weights in weighted.items() if any(weights)}
 
 
-def _find_files(source: SourceConfig, role: Role, own_folders: tuple[str, ...], file_type: str) -> SourceFiles:
+def _evaluation_sources(config: DataConfig) -> dict[SourceConfig, list[float]]:
+    own = {"columns": config.eval_data_columns, "tokenize": config.tokenize_eval_data, "held_out_fraction": 0.0}
+    given = [dataclasses.replace(source, **own) for source in config.eval_sources if source.weight]  # type: ignore[arg-type]
+    held_out = [source for source in sources_in_use(config) if source.held_out_fraction]
+    return {_filled_in(source, config): [1.0] for source in [*given, *held_out]}
+
+
+def _filled_in(source: SourceConfig, config: DataConfig) -> SourceConfig:
+    unset = {name: getattr(config, key) for name, key in DEFAULT_KEYS.items() if getattr(source, name) is None}
+    if source.text_split and source.text_delimiter is None:  # Its own way beats a delimiter meant for the others.
+        unset["text_delimiter"] = ""
+    return dataclasses.replace(source, **unset)
+
+
+def _find_files(
+    config: DataConfig, role: Role, own_folders: tuple[str, ...], revisions: dict[str, str], source: SourceConfig
+) -> tuple[str, list[File]]:
+    key = f"grain_{role}_files" if config.dataset_type == "grain" else f"hf_path and hf_{role}_files"
+    key = f"the files of source {source.name}" if source.name in [given.name for given in config.sources] else key
+    pinned = dataclasses.replace(source, files=hub.pin(source.files, revisions))
     try:
-        root, files = list_files(dataclasses.replace(source, format=file_type), own_folders, 2**21)
+        root, files = list_files(pinned, own_folders, config.data_split_bytes)
     except OSError as error:
-        raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check grain_{role}_files.") from None
+        raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from None
     if not files:
-        raise DataError(f"No file matches {source.files}\nSet grain_{role}_files to a file, a folder or a glob.")
-    return SourceFiles(source, root, files)
-
-
-def _recipe(config: DataConfig, role: Role) -> Recipe:
-    columns, tokenize = config.train_data_columns, config.tokenize_train_data
-    if role == "eval":
-        columns = config.eval_data_columns or columns
-        tokenize = tokenize if config.tokenize_eval_data is None else config.tokenize_eval_data
-    if not tokenize:
-        size_is_known = config.vocab_size or config.tokenizer_path not in ("", BYTE_TOKENIZER)
-        return Recipe(role, columns, None, vocab_size=vocab_size_of(config) if size_is_known else None)
-
-    tokenizer = load_tokenizer(config)
-    if config.vocab_size and config.vocab_size < tokenizer.vocab_size:
-        raise ConfigError(
-            f"vocab_size={config.vocab_size} is too small for the {tokenizer.vocab_size} ids of "
-            f"{config.tokenizer_path}. Raise it, or leave it unset."
-        )
-    if config.tokenizer_path == BYTE_TOKENIZER and (config.vocab_size or 0) > 2 * tokenizer.vocab_size:
-        logger.warning(f"vocab_size is {config.vocab_size}, but text is read as bytes. Did you forget tokenizer_path?")
-
-    def mark(key: str, wanted: bool, token: int | None) -> tuple[int, ...]:
-        if wanted and token is None and role == "train":
-            logger.warning(f"{key} is on, but {config.tokenizer_path} has no such token, so none is added.")
-        return (token,) if wanted and token is not None else ()
-
-    before, after = mark("add_bos", config.add_bos, tokenizer.bos_id), mark("add_eos", config.add_eos, tokenizer.eos_id)
-    return Recipe(role, columns, tokenizer, before, after)
+        raise DataError(f"No file matches {source.files}\nSet {key} to a file, a folder or a glob.")
+    return root, files

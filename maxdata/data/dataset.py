@@ -14,6 +14,7 @@ from maxdata.config import Config
 from maxdata.data.cache import Turns
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.gather import Batch
+from maxdata.data.history import History
 from maxdata.data.source import Row
 from maxdata.data.stream import Position, Stream
 from maxdata.errors import ConfigError, MaxdataError
@@ -35,10 +36,16 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
     """Batches of `batch_size` rows, as dictionaries of six int32 arrays. A short last batch is padded."""
 
     def __init__(
-        self, corpus: Corpus, batch_size: int, share: HostShare | None = None, start: Position | None = None
+        self,
+        corpus: Corpus,
+        batch_size: int,
+        share: HostShare | None = None,
+        start: Position | None = None,
+        skips: Sequence[range] = (),
     ) -> None:
+        """`skips` are rows to pass over, in order. Each starts where a batch would."""
         super().__init__()
-        self.corpus, self.batch_size, self.share = corpus, batch_size, share
+        self.corpus, self.batch_size, self.share, self.skips = corpus, batch_size, share, skips
         self.start = start or Position((0,) * len(corpus.sources))
 
     def shard(self, host_index: int, host_count: int) -> "BatchDataset":
@@ -51,7 +58,7 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
         )
 
     def with_share(self, share: HostShare) -> "BatchDataset":
-        return BatchDataset(self.corpus, self.batch_size, share, self.start)
+        return BatchDataset(self.corpus, self.batch_size, share, self.start, self.skips)
 
     def __iter__(self) -> "BatchIterator":
         return BatchIterator(self)
@@ -62,7 +69,12 @@ def make_dataset(config: Config, batch_size: int | None = None) -> BatchDataset:
     batch_size = config.batch.global_batch_size if batch_size is None else batch_size
     if batch_size is None or batch_size < 1:
         raise ConfigError("Give make_dataset a batch_size of 1 or more, or set global_batch_size.")
-    return BatchDataset(open_corpus(config.data, "train", config.run.base_output_directory), batch_size)
+    if config.batch.enable_rampup_batch_size:
+        raise ConfigError("A dataset has one batch size. For a ramp, make one for each size and hand the state on.")
+    corpus = open_corpus(config.data, "train", config.run.base_output_directory)
+    batch = config.batch.model_copy(update={"global_batch_size": batch_size})
+    history = History().with_batches(0, 0, batch, config.data, 1).with_weights(0, corpus.weights(), config.data)
+    return BatchDataset(dataclasses.replace(corpus, stages=history.stages), batch_size, skips=history.skips())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +82,7 @@ class _Read:
     batch: Batch
     position: Position
     epoch_rows: tuple[int | None, ...]
+    has_rows: bool
 
 
 class _Reader:
@@ -78,11 +91,15 @@ class _Reader:
     def __init__(self, dataset: BatchDataset, start: Position) -> None:
         self._corpus, self._batch_size, self._start = dataset.corpus, dataset.batch_size, start
         self._share = dataset.share or HostShare([range(dataset.batch_size)])
+        self._skips = [range(max(skip.start, start.row), skip.stop) for skip in dataset.skips]
         self._stream: Stream | None = None
 
     def __call__(self, step: int) -> _Read | MaxdataError:
+        first = self._start.row + step * self._batch_size
+        for skip in self._skips:
+            first += len(skip) if skip.start <= first else 0
         try:
-            return self._read(self._start.row + step * self._batch_size)
+            return self._read(first)
         except MaxdataError as error:
             return error  # As a value it reaches the trainer unchanged, and in its turn.
 
@@ -96,7 +113,7 @@ class _Reader:
             rows += [*found, *[None] * (len(wanted) - len(found))]
         batch = stream.read(rows, sum(map(len, self._share.places)))
         stream.look_ahead(position)
-        return _Read(batch, position, tuple(source.epoch_rows for source in stream.sources))
+        return _Read(batch, position, tuple(source.epoch_rows for source in stream.sources), position.row > first)
 
     def _open(self) -> Stream:
         (worker, workers), hosts = _worker, self._share.turns
@@ -143,7 +160,7 @@ class BatchIterator(ClosingIterator):
         if isinstance(read, MaxdataError):
             self._stop_reading()
             raise read
-        if read.position == self._position:
+        if not read.has_rows:
             raise StopIteration
         self._report_epoch_ends(read)
         self._position = read.position
@@ -186,7 +203,7 @@ class BatchIterator(ClosingIterator):
         epochs = corpus.config.num_epoch
         spans = zip(corpus.sources, read.epoch_rows, self._position.source_rows, read.position.source_rows, strict=True)
         for source, epoch_rows, before, after in spans:
-            if epoch_rows is None or corpus.recipe.role != "train":
+            if epoch_rows is None or corpus.role != "train":
                 continue
             if epochs is None and before <= epoch_rows < after:
                 logger.warning(f"Source {source.settings.name} has given all its {epoch_rows} rows, and now repeats.")

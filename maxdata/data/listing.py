@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from maxdata.config import SourceConfig
+from maxdata.data import hub
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
@@ -35,6 +36,8 @@ def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: 
         if not pattern.startswith("http") or error.errno == errno.EIO:
             raise
         root, found, unlistable = os.path.dirname(pattern), [], error  # A format may know what names to ask for.
+    if source.hf_split and found:
+        found = hub.files_of_split(root, found, source.hf_name, source.hf_split)
     entries = {entry.name: entry for entry in found}
     is_of_lists = bool(entries) and all(map(is_list, entries))
     if is_of_lists:

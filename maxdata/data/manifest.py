@@ -1,76 +1,178 @@
-"""The manifest: a run's record of its data, fixed at the first launch."""
+"""The manifest: a run's record of each source, fixed when the source joins. A source keeps its place for ever."""
 
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from maxdata.config import SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
+from maxdata.data.formats import File
+from maxdata.data.mixture import Stage
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import Location, read_document, write_document
+from maxdata.storage import Location, join, read_document, write_document
 
-VERSION = 1  # Also the version of the row order.
+VERSION = 2  # Also the version of the row order, which is that of version 1 wherever that had one.
 
-_WAY_OUT = "Undo the change, or use a new run_name (with load_parameters_path, to keep the weights)."
+_COMPRESSED = "compressed "
+_WAY_OUT = (
+    "Undo the change, give changed files a new name in sources, "
+    "or use a new run_name (with load_parameters_path, to keep the weights)."
+)
+
+Record = dict[str, Any]
 
 
-def describe(corpus: Corpus) -> dict[str, Any]:
-    """No absolute path and no time, so that moving or copying a corpus is no change."""
-    total = sum(source.settings.weight for source in corpus.sources)
-    sources = [
-        {
-            "name": source.settings.name,
-            "weight": source.settings.weight,
-            "share": round(source.settings.weight / total, 12),
-            "files": [[file.name, file.size, file.format] for file in source.files],
-        }
-        for source in corpus.sources
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    sources: list[Record]
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "Manifest":
+        total = sum(source.weights[0] for source in corpus.sources)
+        return cls([_record(corpus, source, round(source.weights[0] / total, 12)) for source in corpus.sources])
+
+    @classmethod
+    def read(cls, path: Location) -> "Manifest":
+        document = read_document(path, VERSION)
+        older = {"settings": document["settings"], "allows_empty_files": True} if "settings" in document else {}
+        return cls([older | source for source in document["sources"]])
+
+    def write(self, path: Location) -> None:
+        write_document(path, VERSION, {"sources": self.sources})
+
+    def first(self, count: int) -> "Manifest":
+        """As it was when it had so many sources."""
+        return Manifest(self.sources[:count])
+
+    def _first_stage(self) -> Stage:
+        """For runs of version 1, which had no others."""
+        return Stage(0, [source["weight"] for source in self.sources])
+
+    def digest(self) -> str:
+        """Of no absolute path and no time, so that moving or copying a corpus is no change."""
+        settings = self.sources[0]["settings"]
+        sources = [
+            [source["share"], source["files"], *([] if source["settings"] == settings else [source["settings"]])]
+            for source in self.sources
+        ]
+        return hashlib.sha256(json.dumps([settings, sources], sort_keys=True).encode()).hexdigest()
+
+    def hold(self, corpus: Corpus, origin: Location) -> tuple[Corpus, "Manifest"]:
+        """The corpus with each known source as it was when it joined, then any new ones; and the manifest of that.
+
+        Sources that the corpus lacks stay, without weight. Raises DataError if a known one has changed.
+        """
+        matches = _match(self.sources, corpus)
+        changes: list[str] = []
+        if not matches and not corpus.config.sources:  # More likely a wrong path than a plan.
+            matches = dict(enumerate(corpus.sources[: len(self.sources)]))
+        sources, records = [], []
+        for index, record in enumerate(self.sources):
+            if index in matches:
+                source = _as_recorded(matches[index], record, corpus, changes)
+            else:
+                source = _retired(record, corpus)
+            now = corpus.settings_of(source)
+            changes += [
+                f"{key} was {record['settings'].get(key, 'unset')} and is now {now.get(key, 'unset')}"
+                for key in record["settings"] | now
+                if record["settings"].get(key) != now.get(key)
+            ]
+            sources.append(source)
+            records.append(record | {"name": source.settings.name} | (_place(source) if index in matches else {}))
+        if changes := list(dict.fromkeys(changes)):
+            shown = changes[:8] + ([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])
+            raise DataError("\n  ".join([f"The data differs from what {origin} records:", *shown]) + f"\n{_WAY_OUT}")
+        for source in (source for source in corpus.sources if not any(source is other for other in matches.values())):
+            is_taken = any(source.settings.name == other.settings.name for other in sources)
+            name = source.settings.files if is_taken else source.settings.name
+            sources.append(dataclasses.replace(source, settings=dataclasses.replace(source.settings, name=name)))
+            records.append(_record(corpus, sources[-1], 0.0))
+        return dataclasses.replace(corpus, sources=sources, stages=[self._first_stage()]), Manifest(records)
+
+
+def _record(corpus: Corpus, source: SourceFiles, share: float) -> Record:
+    return {
+        "name": source.settings.name,
+        "weight": source.weights[0],
+        "share": share,
+        "settings": corpus.settings_of(source),
+        "files": [[file.name, file.size, _COMPRESSED * file.compressed + file.format] for file in source.files],
+    } | _place(source)
+
+
+def _place(source: SourceFiles) -> Record:
+    """Where it was last seen, for a look at past steps once the config no longer names it."""
+    return {"root": source.root, "source": dataclasses.asdict(source.settings)}
+
+
+def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
+    """Names that maxdata made up change as sources come and go, so files count for more there."""
+
+    def overlap(record: Record, source: SourceFiles) -> float:
+        present = {(file.name, file.size) for file in source.files}
+        return sum((name, size) in present for name, size, _ in record["files"]) / len(record["files"])
+
+    def is_renamed(record: Record, source: SourceFiles) -> bool:
+        return overlap(record, source) == 1 and record["settings"] == corpus.settings_of(source)
+
+    def has_name(record: Record, source: SourceFiles) -> bool:
+        return bool(record["name"] == source.settings.name)
+
+    tests: list[Callable[[Record, SourceFiles], bool]] = [has_name, is_renamed]
+    if not corpus.config.sources:
+        tests = [
+            lambda record, source: record.get("source", {}).get("files") == source.settings.files,
+            lambda record, source: has_name(record, source) and overlap(record, source) > 0,
+            lambda record, source: overlap(record, source) >= 0.5,
+            has_name,
+        ]
+    matches: dict[int, SourceFiles] = {}
+    free = list(corpus.sources)
+    for test in tests:
+        for index, record in enumerate(records):
+            if index not in matches and (found := next((at for at, s in enumerate(free) if test(record, s)), -1)) >= 0:
+                matches[index] = free.pop(found)
+    return matches
+
+
+def _files(record: Record, stamps: dict[str, str]) -> list[File]:
+    return [
+        File(name, size, stamps.get(name, ""), kind.removeprefix(_COMPRESSED), kind.startswith(_COMPRESSED))
+        for name, size, kind in record["files"]
     ]
-    return {"settings": corpus.settings(), "sources": sources}
 
 
-def digest(corpus: Corpus) -> str:
-    manifest = describe(corpus)
-    identity = [manifest["settings"], [[source["share"], source["files"]] for source in manifest["sources"]]]
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+def _readable(files: list[File], record: Record) -> list[File]:
+    """Version 1 passed over a JSONL file of 0 bytes, as is still done for text."""
+    is_allowed = record.get("allows_empty_files")
+    return [dataclasses.replace(file, format="text") if is_allowed and not file.size else file for file in files]
 
 
-def write_manifest(corpus: Corpus, path: Location) -> None:
-    write_document(path, VERSION, describe(corpus))
-
-
-def hold_to_manifest(corpus: Corpus, path: Location) -> Corpus:
-    """The corpus as it was at the first launch. Raises DataError if that cannot be had any more."""
-    then, now = read_document(path, VERSION), describe(corpus)
-    changes = [
-        f"{key} was {value} and is now {now['settings'][key]}"
-        for key, value in then["settings"].items()
-        if now["settings"][key] != value
-    ]
-    shares_then, shares_now = ([source["share"] for source in manifest["sources"]] for manifest in (then, now))
-    if shares_then != shares_now:
-        changes.append(f"the shares of the sources were {shares_then} and are now {shares_now}")
-    else:
-        held = [_hold_source(*pair, changes) for pair in zip(corpus.sources, then["sources"], strict=True)]
-    if changes:
-        shown = changes[:8] + ([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])
-        raise DataError("\n  ".join([f"The data differs from what {path} records:", *shown]) + f"\n{_WAY_OUT}")
-    return dataclasses.replace(corpus, sources=held)
-
-
-def _hold_source(source: SourceFiles, then: dict[str, Any], changes: list[str]) -> SourceFiles:
+def _as_recorded(source: SourceFiles, record: Record, corpus: Corpus, changes: list[str]) -> SourceFiles:
     found = {file.name: file for file in source.files}
-    files = []
-    for name, size, format in then["files"]:
-        file = found.pop(name, None)
-        if file is None:
-            changes.append(f"{source.root}/{name} is missing")
-        elif (file.size, file.format) != (size, format):
-            changes.append(f"{source.root}/{name} was {size} bytes of {format} and is now {file.size} of {file.format}")
-        else:
-            files.append(file)
+    files = _files(record, {file.name: file.stamp for file in source.files})  # How formats are told may change.
+    for file in files:
+        now, path = found.pop(file.name, None), join(source.root, file.name)
+        if now is None:
+            changes.append(f"{path} is missing")
+        elif now.size != file.size or source.settings.format not in ("", file.format):
+            changes.append(f"{path} was {file.size} bytes of {file.format} and is now {now.size} of {now.format}")
     if found and not changes:
         logger.warning(f"{len(found)} files appeared after the run began and are left out, such as {min(found)}.")
-    settings = dataclasses.replace(source.settings, name=then["name"], weight=then["weight"])
-    return SourceFiles(settings, source.root, files)
+    settings = source.settings if corpus.config.sources else dataclasses.replace(source.settings, name=record["name"])
+    files = _readable(files, record)
+    return SourceFiles(settings, source.root, files, corpus.cookbook.recipe(settings, files), source.weights)
+
+
+def _retired(record: Record, corpus: Corpus) -> SourceFiles:
+    """Its files are not touched, unless someone looks at its rows."""
+    was = record["settings"]
+    unplaced = {"files": record["name"], "columns": was["data_columns"], "tokenize": bool(was["tokenizer"])}
+    stored = record.get("source", unplaced)  # Version 1 kept no place.
+    settings = SourceConfig(**stored | {"name": record["name"], "columns": tuple(stored["columns"])})
+    files, weights = _readable(_files(record, {}), record), [0.0] * len(corpus.sources[0].weights)
+    return SourceFiles(settings, record.get("root", ""), files, corpus.cookbook.recipe(settings, files), weights)

@@ -4,7 +4,9 @@ Each source ticks at a rate set by its weight, and the stream takes rows in the 
 a source ticks at time (2k + 1) * period, in whole numbers; the earlier source wins a tie.
 """
 
+import dataclasses
 import heapq
+import sys
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -48,3 +50,47 @@ class Mixture:
     def _ticks(self, time: int, limits: Limits) -> list[int]:
         ticks = ((time + period) // (2 * period) for period in self._periods)
         return [count if limit is None else min(count, limit) for count, limit in zip(ticks, limits, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Weights that hold from a row of the stream on. Sources that it does not list have none."""
+
+    row: int
+    weights: list[float]
+
+    def shares(self) -> dict[int, float]:
+        return {source: round(weight / sum(self.weights), 12) for source, weight in enumerate(self.weights) if weight}
+
+
+class StagedMixture:
+    """Each stage is a mixture of the rows that the earlier ones left. It starts early if those have run out."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = [
+            (end, list(stage.shares()), Mixture([weight for weight in stage.weights if weight]))
+            for stage, end in zip(stages, [*(stage.row for stage in stages[1:]), sys.maxsize], strict=True)
+        ]
+
+    def counts(self, rows: int, limits: Limits) -> list[int]:
+        return self._walk(rows, rows, limits)[0]
+
+    def sources_of(self, start: int, stop: int, limits: Limits) -> list[int]:
+        """The source of each of these rows, or of as many as there are."""
+        if len(limits) == 1:
+            return [0] * (self.counts(stop, limits)[0] - start)
+        return self._walk(start, stop, limits)[1]
+
+    def _walk(self, start: int, stop: int, limits: Limits) -> tuple[list[int], list[int]]:
+        counts = [0] * len(limits)
+        found: list[int] = []
+        for end, sources, mixture in self._stages:
+            if (before := sum(counts)) == stop:
+                break
+            left = [None if (limit := limits[source]) is None else limit - counts[source] for source in sources]
+            given = mixture.counts(max(min(start, end) - before, 0), left)
+            following = mixture.following(given, min(stop, end) - max(start, before), left)
+            for place, source in enumerate(sources):
+                counts[source] += given[place] + following.count(place)
+            found += [sources[place] for place in following]
+        return counts, found

@@ -1,25 +1,27 @@
-"""A source's blocks by split number, packed into rows."""
+"""A source's blocks by number, packed into rows."""
 
 import dataclasses
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from maxdata.config import DataConfig
-from maxdata.data.blocks import Block, DamagedBlock
+from maxdata.data.blocks import Block, DamagedBlock, Fault
+from maxdata.data.builder import Order
 from maxdata.data.cache import BlockCache
-from maxdata.data.formats import FORMATS
+from maxdata.data.lanes import Lane
 from maxdata.data.packing import Plan, plan_rows
+from maxdata.data.recipe import Recipe
 from maxdata.data.shuffle import derive_key, permutation
-from maxdata.data.splits import Split, Splits, name_files
+from maxdata.data.splits import Splits, name_files
 from maxdata.errors import DataError
+
+_READ_ATTEMPTS = 5
 
 
 @dataclasses.dataclass
 class _InUse:
-    split: Split
-    path: Path
+    order: Order
     plan: Plan | None = None
     plan_epoch: int = -1
 
@@ -27,78 +29,89 @@ class _InUse:
 class SourceBlocks:
     """Remembers the cache path and packing plan of each block in use."""
 
-    def __init__(self, splits: Splits, cache: BlockCache, config: DataConfig) -> None:
-        self.splits = splits
-        self._cache = cache
-        self._config = config
+    def __init__(self, splits: Splits, recipe: Recipe, cache: BlockCache, config: DataConfig) -> None:
+        self.splits, self.recipe = splits, recipe
+        self._cache, self._config = cache, config
         self._in_use: dict[int, _InUse] = {}
 
-    def request(self, split: int, slot: int | None = None) -> None:
-        """Starts building. With a slot, only if that is this process's turn."""
-        if slot is None or self._cache.is_my_turn(slot):
-            entry = self._entry(split)
-            self._cache.request(entry.path, entry.split)
+    def request(self, lane: Lane, is_sure: bool) -> None:
+        """Starts building, if that is this process's turn. Unless it `is_sure`, there may be no such block."""
+        if self._cache.is_my_turn(lane.turn):
+            self._cache.request(self._order(lane.block))
+        if is_sure and self._cache.is_remote:
+            self._cache.start_opening(self._order(lane.block))
 
-    def is_built(self, split: int) -> bool:
-        return self._entry(split).path.exists()
+    def restore(self, blocks: Iterable[int], window: Sequence[int]) -> None:
+        """Builds all at once those that the cache has lost, and on the way the window's others of the same streams."""
+        orders = {block: self._order(block) for block in blocks}
+        for order in orders.values():
+            self._cache.start_opening(order)
+        lost = {block for block, order in orders.items() if not self._cache.is_there(order)}
+        streams = {block % len(self.splits) for block in lost if orders[block].chunk_bytes}
+        for block in sorted(
+            lost.union(block for block in window if block % len(self.splits) in streams) if lost else ()
+        ):
+            self._cache.request(self._order(block))
 
-    def wait_for_turn(self, split: int, slot: int) -> bool:
-        return self._cache.wait_for_turn(self._entry(split).path, slot)
+    def is_built(self, block: int) -> bool:
+        return self._cache.is_there(self._order(block), waits=False)
 
-    def packed(self, split: int, epoch: int, checksum: int | None = None) -> tuple[Block, Plan]:
+    def wait_for_turn(self, lane: Lane) -> bool:
+        return self._cache.wait_for_turn(self._order(lane.block), lane.turn)
+
+    def packed(self, number: int, epoch: int, checksum: int | None = None) -> tuple[Block, Plan]:
         """`checksum` is what the ledger says that the block held when it was first used."""
-        entry = self._entry(split)
-        block = self._cache.get(entry.path, entry.split)
+        entry = self._entry(number)
+        block = self._cache.get(entry.order)
         if checksum is not None and block.checksum != checksum:
             raise DataError(
-                f"The contents of {name_files(entry.split)} no longer give the tokens that this run has used.\n"
+                f"The contents of {name_files(entry.order.split)} no longer give the tokens that this run has used.\n"
                 "Put the old file back, or start a new run_name with load_parameters_path to keep the weights."
             )
         if entry.plan is None or entry.plan_epoch != epoch:
             count = len(block.document_tokens)
-            key = derive_key(self._config.data_shuffle_seed, "documents", epoch, split)
+            key = derive_key(self._config.data_shuffle_seed, "documents", epoch, number)
             order = permutation(count, key) if self._config.enable_data_shuffling else np.arange(count)
             entry.plan, entry.plan_epoch = plan_rows(block.document_tokens, order, self._config), epoch
         return block, entry.plan
 
-    def read_row(self, split: int, epoch: int, checksum: int, row: int) -> list[np.ndarray]:
+    def read_row(self, number: int, epoch: int, checksum: int, row: int) -> list[np.ndarray]:
         """The tokens of each piece: one more than it has pairs."""
+        for _ in range(_READ_ATTEMPTS):
+            block, plan = self.packed(number, epoch, checksum)
+            try:
+                return [block.read(*piece) for piece in plan.row(row)]
+            except DamagedBlock:
+                self._cache.rebuild(self._order(number))
+        raise DataError(f"{self._order(number).path} is damaged again and again. Choose another data_cache_dir.")
 
-        def read() -> list[np.ndarray]:
-            block, plan = self.packed(split, epoch, checksum)
-            return [block.read(document, offset, pairs + 1) for document, offset, pairs in plan.row(row)]
-
-        try:
-            return read()
-        except DamagedBlock:
-            self._cache.rebuild(self._entry(split).path, self._entry(split).split)
-            return read()
-
-    def trace_row(self, split: int, epoch: int, checksum: int, row: int) -> list[tuple[str, int]]:
+    def trace_row(self, number: int, epoch: int, checksum: int, row: int) -> list[tuple[str, int]]:
         """The file name and record number of each piece."""
-        block, plan = self.packed(split, epoch, checksum)
+        block, plan = self.packed(number, epoch, checksum)
         traces = []
-        for document, _, _ in plan.row(row):
-            file, part = self._entry(split).split[block.document_files[document]]
-            traces.append(
-                (file.name, FORMATS[file.format].records_before(part) + int(block.document_records[document]))
-            )
+        for file_index, record in block.places()[[document for document, _, _ in plan.row(row)]].tolist():
+            file, part = self._order(number).split[file_index]
+            try:
+                traces.append((file.name, self.recipe.formats[file.format].records_before(part) + record))
+            except OSError as error:
+                raise DataError(f"Cannot read {part.path}: {error.strerror}.") from None
         return traces
 
-    def describe_fault(self, split: int) -> str:
-        fault = self.packed(split, 0)[0].first_fault
-        assert fault is not None
-        file, part = self.splits[split][fault.file]
-        format = FORMATS[file.format]
-        place = format.describe_record(part, format.records_before(part) + fault.record)
-        return f"{part.path}, {place}: {fault.reason}."
+    def describe_fault(self, number: int, fault: Fault) -> str:
+        return self._order(number).describe_fault(fault)
 
-    def keep_only(self, splits: Iterable[int]) -> None:
-        for split in self._in_use.keys() - set(splits):
-            self._cache.release(self._in_use.pop(split).path)
+    def keep_only(self, blocks: Iterable[int]) -> None:
+        for number in self._in_use.keys() - set(blocks):
+            self._cache.release(self._in_use.pop(number).order)
 
-    def _entry(self, split: int) -> _InUse:
-        if split not in self._in_use:
-            parts = self.splits[split]
-            self._in_use[split] = _InUse(parts, self._cache.path(parts))
-        return self._in_use[split]
+    def _order(self, number: int) -> Order:
+        return self._entry(number).order
+
+    def _entry(self, number: int) -> _InUse:
+        if number not in self._in_use:
+            chunk, split = divmod(number, len(self.splits))
+            earlier = self._in_use.get(number - len(self.splits))  # It saves hashing the names again.
+            is_streamed = self.splits.is_streamed(split)
+            order = earlier.order if earlier else Order.of(self.recipe, self.splits[split], is_streamed, self._config)
+            self._in_use[number] = _InUse(dataclasses.replace(order, chunk=chunk))
+        return self._in_use[number]

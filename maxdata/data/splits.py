@@ -1,10 +1,13 @@
-"""Cuts a source's files into splits, from their sizes alone. This cut is part of the stored row order."""
+"""Cuts a source's files into splits, from their sizes alone. This cut is part of the stored row order.
+
+A split gives one block, unless it is streamed: then it gives one for each chunk that turns up as it is read.
+"""
 
 import bisect
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from maxdata.data.formats import FORMATS, File, Part
+from maxdata.data.formats import File, Format, Part, ReadOptions
+from maxdata.storage import join
 
 _MAX_FILES_IN_SPLIT = 1024  # Opening files, not reading them, is what small ones cost.
 
@@ -18,30 +21,45 @@ def name_files(split: Split) -> str:
 class Splits:
     """Large files are cut into equal parts; neighbouring small ones are grouped. Memory grows with files only."""
 
-    def __init__(self, root: str, files: Sequence[File], split_bytes: int) -> None:
-        self._root = root
+    def __init__(
+        self, root: str, files: Sequence[File], split_bytes: int, formats: Mapping[str, Format], options: ReadOptions
+    ) -> None:
+        self._root, self._options = root, options
+        self.file_count = len(files)
         self._groups: list[list[File]] = []
+        self._streamed_groups: set[int] = set()
         self._first_split = [0]  # Of each group, and then the total.
         room = -1
         for file in files:
-            if file.size <= room and len(self._groups[-1]) < _MAX_FILES_IN_SPLIT:
+            format = formats[file.format]
+            if file.size <= room and format.groups and len(self._groups[-1]) < _MAX_FILES_IN_SPLIT:
                 self._groups[-1].append(file)
                 room -= file.size
-                continue
-            parts = (
-                max(1, -(-file.size // split_bytes)) if FORMATS[file.format].divisible and not file.compressed else 1
-            )
-            self._groups.append([file])
-            self._first_split.append(self._first_split[-1] + parts)
-            room = split_bytes - file.size
+            else:
+                parts = max(1, -(-file.size // split_bytes)) if format.divisible and not file.compressed else 1
+                self._groups.append([file])
+                self._first_split.append(self._first_split[-1] + parts)
+                room = split_bytes - file.size if format.groups else -1
+            if format.streamed or file.compressed:
+                self._streamed_groups.add(len(self._groups) - 1)
 
     def __len__(self) -> int:
         return self._first_split[-1]
 
     def __getitem__(self, split: int) -> Split:
-        group = bisect.bisect_right(self._first_split, split) - 1
+        group = self._group_of(split)
         first, stop = self._first_split[group : group + 2]
         return [
-            (file, Part(os.path.join(self._root, file.name), split - first, stop - first, file))
+            (file, Part(join(self._root, file.name), split - first, stop - first, file, self._options))
             for file in self._groups[group]
         ]
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streamed_groups)
+
+    def is_streamed(self, split: int) -> bool:
+        return self._group_of(split) in self._streamed_groups
+
+    def _group_of(self, split: int) -> int:
+        return bisect.bisect_right(self._first_split, split) - 1

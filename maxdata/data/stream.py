@@ -5,17 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxdata.data.blocks import fetch_pieces
 from maxdata.data.cache import BlockCache, Turns
 from maxdata.data.corpus import Corpus
 from maxdata.data.gather import Batch, gather
-from maxdata.data.mixture import Mixture
+from maxdata.data.mixture import StagedMixture
 from maxdata.data.source import Row, Source
 from maxdata.data.source_blocks import SourceBlocks
-from maxdata.data.splits import Splits
 from maxdata.data.windows import Ledger
 from maxdata.errors import DataError
 from maxdata.processes import usable_cores
-from maxdata.storage import without_version
+from maxdata.storage import configure, is_url, without_version
 
 POSITION_VERSION = 1
 _MAX_BUILDER_THREADS = 16  # Tokenizers spread each block over further threads of their own.
@@ -31,6 +31,10 @@ class Position:
     def row(self) -> int:
         return sum(self.source_rows)
 
+    def with_sources(self, count: int) -> "Position":
+        """Sources that join start at 0."""
+        return Position(self.source_rows + (0,) * (count - len(self.source_rows)))
+
     def to_state(self) -> dict[str, Any]:
         return {"version": POSITION_VERSION, "source_rows": list(self.source_rows)}
 
@@ -45,14 +49,17 @@ class Stream:
     ) -> None:
         config = self._config = corpus.config
         threads = min(threads or usable_cores(), _MAX_BUILDER_THREADS)
-        self._cache = BlockCache(config.data_cache_dir, corpus.recipe, turns or Turns(), threads)
-        self._mixture = Mixture([source.settings.weight for source in corpus.sources])
+        configure(config.access)  # This may be a worker.
+        self._cache = BlockCache(config, turns or Turns(), threads)
+        self._mixture = StagedMixture(corpus.stages)
+        self._is_in_use = [any(source.weights) for source in corpus.sources]
+        self._reads_by_ranges = self._cache.is_remote or any(is_url(source.root) for source in corpus.sources)
         self.sources = [
             Source(
                 source.settings,
-                SourceBlocks(Splits(source.root, source.files, config.data_split_bytes), self._cache, config),
+                SourceBlocks(source.splits(config), source.recipe, self._cache, corpus.config_of(source)),
                 Ledger(corpus.ledger_of(index), writes_ledger, is_in_cache=corpus.ledger_directory is None),
-                config,
+                corpus.config_of(source),
             )
             for index, source in enumerate(corpus.sources)
         ]
@@ -62,8 +69,8 @@ class Stream:
         while True:  # A source may turn out to end, and the others then give more.
             limits = self._limits()
             counts = self._mixture.counts(row, limits)
-            for source, count in zip(self.sources, counts, strict=True):
-                source.reach(max(count, 1))  # Even a source of tiny weight shows its faults at the start.
+            for source, count, is_in_use in zip(self.sources, counts, self._is_in_use, strict=True):
+                source.reach(max(count, is_in_use))  # Even a source of tiny weight shows its faults at the start.
             if self._limits() == limits:
                 return Position(tuple(counts))
 
@@ -72,7 +79,7 @@ class Stream:
         if self.position(position.row) != position:
             raise DataError(
                 f"The saved position ({list(position.source_rows)} rows by source) is not on this stream.\n"
-                "Set the sources and num_epoch back to what they were."
+                "Set the sources, their weights and num_epoch back to what they were."
             )
 
     def count_rows(self) -> int:
@@ -85,17 +92,24 @@ class Stream:
         if len(self.sources) == 1:
             return self.sources[0].locate(first[0], last[0])
         by_source = [iter(source.locate(*span)) for source, *span in zip(self.sources, first, last, strict=True)]
-        return [next(by_source[source]) for source in self._mixture.following(first, stop - start, self._limits())]
+        return [next(by_source[source]) for source in self._mixture.sources_of(start, stop, self._limits())]
 
     def read(self, rows: Sequence[Row | None], batch_rows: int) -> Batch:
         """None gives a row of padding. Placeholders fill the batch up to `batch_rows`."""
-        for source, split in {(row.source, row.split) for row in rows if row}:
-            source.blocks.request(split)  # After the loss of a cache, builds all at once.
-        return gather([row.pieces() if row else () for row in rows], batch_rows, self._config.max_target_length)
+        try:
+            for source in self.sources:
+                source.restore({row.block for row in rows if row and row.source is source})
+            if self._reads_by_ranges:
+                fetch_pieces([piece for row in rows if row for piece in row.wanted()])
+            pieces = [row.pieces() if row else () for row in rows]
+        except OSError as error:
+            raise DataError(f"Cannot read {error.filename}: {error.strerror}.\nMend that, then run again.") from None
+        return gather(pieces, batch_rows, self._config.max_target_length)
 
     def look_ahead(self, position: Position) -> None:
-        for source, rows in zip(self.sources, position.source_rows, strict=True):
-            source.look_ahead(rows)
+        for source, rows, is_in_use in zip(self.sources, position.source_rows, self._is_in_use, strict=True):
+            if is_in_use:
+                source.look_ahead(rows)
 
     def close(self) -> None:
         self._cache.close()

@@ -1,107 +1,115 @@
 """Finds where a window of the first epoch ends, which takes its blocks' row counts and so their tokens."""
 
+import collections
+import itertools
 from collections import Counter
 
 from maxdata.config import DataConfig
+from maxdata.data import faults
+from maxdata.data.blocks import Fault
+from maxdata.data.lanes import Lane, Lanes
 from maxdata.data.packing import kept_pairs
 from maxdata.data.source_blocks import SourceBlocks
-from maxdata.data.windows import Window, end_slot, splits_in_slots, target_rows
+from maxdata.data.windows import Window, end_slot, target_rows
 from maxdata.errors import DataError
+from maxdata.log import logger
 
 _GUESSED_BYTES_PER_TOKEN = 4
+_LONGEST_FORECAST = 256  # Blocks. It is made anew whenever a stream ends.
 
 
 class Survey:
     """The window after `previous`, taken in block by block."""
 
     def __init__(self, previous: Window | None, blocks: SourceBlocks, config: DataConfig) -> None:
-        self._blocks, self._config = blocks, config
+        self._blocks, self._splits, self._config = blocks, blocks.splits, config
         self.index = previous.index + 1 if previous else 0
         self._first_slot = previous.end_slot if previous else 0
         self._first_row = previous.end_row if previous else 0
         self._target_rows = target_rows(0, self.index, config)
         self._end_slot: int | None = None
-        self.splits: list[int] = []  # Of the slots requested so far.
+        opened = self._first_slot if previous is None or previous.opened is None else previous.opened
+        self._lanes = Lanes(self._splits, config, opened, (previous and previous.waiting) or ())
+        self._forecast = self._lanes.forecast()
+        self._requested: collections.deque[Lane] = collections.deque()  # And not yet taken.
+        self._taken: list[int] = []
         self._block_rows: list[int] = []
         self._rows = 0
         self._checksums: list[int] = []
         self._tally = Counter(previous.tally if previous else {})
-        self._first_faulty_split: int | None = None
+        self._first_fault: tuple[int, Fault] | None = None
+
+    @property
+    def blocks(self) -> list[int]:
+        return [*self._taken, *(lane.block for lane in self._requested)]
 
     def advance(self, share: float) -> None:
         """Has about this share of the window built, and takes in what is ready, without waiting."""
         self._request(share)
-        while self._is_open() and len(self._block_rows) < len(self.splits):
-            if not self._blocks.is_built(self.splits[len(self._block_rows)]):
-                return
+        while self._is_open() and self._requested and self._blocks.is_built(self._requested[0].block):
             self._take_block()
+            self._request(share)
 
     def finish(self) -> Window:
         """Bad records are reported only here, so that every host stops at the same step."""
-        self._check_bad_records()
         while self._is_open():
             self._request(1.0)
-            taken = len(self._block_rows)
-            if not self._blocks.wait_for_turn(self.splits[taken], self._first_slot + taken):
-                for slot, split in enumerate(self.splits[taken:], self._first_slot + taken):
-                    self._blocks.request(split, slot)
+            if not self._blocks.wait_for_turn(self._requested[0]):
+                self._forget_forecast()
+                self._request(1.0)
             self._take_block()
-            self._check_bad_records()
-        return Window(0, self.index, self._first_slot, self._first_row, self._block_rows, self._checksums, self._tally)
+        if self._first_fault and (why := self._excess()):
+            raise DataError(f"{self._blocks.describe_fault(*self._first_fault)}\n{why}")
+        streams = (self._taken, self._lanes.opened, list(self._lanes.waiting)) if self._splits.has_streams else ()
+        counts = self._block_rows, self._checksums, self._tally
+        return Window(0, self.index, self._first_slot, self._first_row, *counts, *streams)
 
     def _is_open(self) -> bool:
         """Whether blocks are missing, and no fault has been met that ends the run."""
-        is_full = self._first_slot + len(self._block_rows) == self._end_slot
-        return not is_full and not self._has_too_many_bad_records()
+        return self._first_slot + len(self._taken) != self._end_slot and not (self._first_fault and self._excess())
+
+    def _excess(self) -> str | None:
+        return faults.excess(self._tally, self._splits.file_count, self._config)
 
     def _request(self, share: float) -> None:
-        split_count = len(self._blocks.splits)
-        start = self._first_slot + len(self.splits)
-        stop = min(self._first_slot + int(share * self._expected_blocks()), split_count)
-        if start < stop:
-            for slot, split in enumerate(splits_in_slots(start, stop, split_count, 0, self._config).tolist(), start):
-                self.splits.append(split)
-                self._blocks.request(split, slot)
+        ahead = int(share * self._expected_blocks()) - len(self._taken)
+        ahead = min(ahead, _LONGEST_FORECAST if self._splits.has_streams else len(self._splits))
+        for lane in itertools.islice(self._forecast, max(ahead - len(self._requested), 0)):
+            is_sure = lane.block < len(self._splits) or len(self._requested) < len(self._lanes.waiting)
+            self._requested.append(lane)
+            self._blocks.request(lane, is_sure)
+
+    def _forget_forecast(self) -> None:
+        self._forecast = self._lanes.forecast()
+        self._requested.clear()
 
     def _expected_blocks(self) -> int:
         if self._end_slot is not None:
             return self._end_slot - self._first_slot
-        taken = len(self._block_rows)
+        taken = len(self._taken)
         guess = self._config.data_split_bytes / _GUESSED_BYTES_PER_TOKEN / self._config.max_target_length
         rows_per_block = (self._first_row + self._rows + guess) / (self._first_slot + taken + 1)
         return taken + int((self._target_rows - self._rows) / rows_per_block) + 1
 
     def _take_block(self) -> None:
-        split = self.splits[len(self._block_rows)]
-        block, plan = self._blocks.packed(split, epoch=0)
+        number = self._requested[0].block
+        block, plan = self._blocks.packed(number, epoch=0)
+        self._taken.append(self._requested.popleft().block)
+        self._lanes.advance(block.is_last)
+        if block.is_last and self._splits.is_streamed(number % len(self._splits)):
+            self._forget_forecast()
         self._block_rows.append(plan.rows)
         self._rows += plan.rows
         self._checksums.append(block.checksum)
+        has_new_damage = any(name not in self._tally for name in block.tally if name.startswith(faults.DAMAGED_PREFIX))
         self._tally += block.tally
         all_pairs = block.tally["tokens"] - block.tally["documents"]
         self._tally["truncated_tokens"] += all_pairs - int(kept_pairs(block.document_tokens, self._config).sum())
-        if block.first_fault and self._first_faulty_split is None:
-            self._first_faulty_split = split
-        slot, split_count = self._first_slot + len(self._block_rows), len(self._blocks.splits)
-        if self._end_slot is None and (self._rows >= self._target_rows or slot == split_count):
-            self._end_slot = end_slot(self._first_slot, slot, split_count)
+        for fault in block.faults:
+            self._first_fault = self._first_fault or (number, fault)
+            if fault.is_damage and has_new_damage and not self._excess():
+                logger.warning(f"{self._blocks.describe_fault(number, fault)} What cannot be read is skipped.")
 
-    def _has_too_many_bad_records(self) -> bool:
-        if self._first_faulty_split is None:
-            return False
-        bad = self._tally["bad_records"]
-        records = bad + self._tally["documents"] + self._tally["empty_records"]
-        first_few = min(max(records // 2, 10), 100)  # Among few records, a small share means little.
-        allowed = max(first_few, self._config.max_bad_record_fraction * records)
-        return self._config.on_bad_record == "error" or bad > allowed
-
-    def _check_bad_records(self) -> None:
-        if self._first_faulty_split is None or not self._has_too_many_bad_records():
-            return
-        fault = self._blocks.describe_fault(self._first_faulty_split)
-        if self._config.on_bad_record == "error":
-            raise DataError(f"{fault}\nTo skip and count such records instead, set on_bad_record=skip.")
-        raise DataError(
-            f"{self._tally['bad_records']} records are bad, and {self._tally['documents']} good: more than "
-            f"max_bad_record_fraction={self._config.max_bad_record_fraction} allows. One of them:\n{fault}"
-        )
+        slot = self._first_slot + len(self._taken)
+        if self._end_slot is None and (self._rows >= self._target_rows or not self._lanes.waiting):
+            self._end_slot = slot if self._splits.has_streams else end_slot(self._first_slot, slot, len(self._splits))

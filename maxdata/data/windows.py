@@ -1,6 +1,6 @@
 """Shuffle windows, and the ledger that remembers those of a source's first epoch.
 
-An epoch visits the splits in a permuted order; a place in that order is a slot. A window is a run of slots whose
+An epoch visits the blocks in a permuted order; a place in that order is a slot. A window is a run of slots whose
 rows are shuffled together. Where windows end is part of the stored row order.
 """
 
@@ -9,15 +9,17 @@ import dataclasses
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from maxdata.config import DataConfig
-from maxdata.data.shuffle import derive_key, permute, spread
+from maxdata.data.lanes import splits_in_slots
+from maxdata.data.shuffle import derive_key, permute
 from maxdata.errors import DataError
-from maxdata.storage import Location, list_tree, read_document, write_document
+from maxdata.storage import Location, list_tree, read_document, write_document, writing
 
-LEDGER_VERSION = 1
+LEDGER_VERSION = 2
 FIRST_WINDOW_TOKENS = 2**21
 _PERMUTED_AT_ONCE = 512  # So many rows cost NumPy little more than one.
 
@@ -31,6 +33,10 @@ class Window:
     block_rows: list[int]
     checksums: list[int]
     tally: Counter[str]  # Of the first epoch up to this window's end.
+    # Only in the first epoch of a source with streamed splits: its blocks, and the state of the lanes after them.
+    blocks: list[int] | None = None
+    opened: int | None = None
+    waiting: Sequence[Sequence[int]] | None = None
 
     @functools.cached_property
     def block_starts(self) -> np.ndarray:
@@ -43,6 +49,9 @@ class Window:
     @property
     def end_row(self) -> int:
         return self.first_row + int(self.block_starts[-1])
+
+    def ends_epoch(self, split_count: int) -> bool:
+        return self.end_slot == split_count if self.blocks is None else not self.waiting
 
     def locate(self, start: int, stop: int, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
         """For a run of the epoch's rows in this window: their blocks within it, and their rows within those."""
@@ -64,15 +73,10 @@ def _permuted_run(start: int, size: int, key: int) -> np.ndarray:
     return permute(np.arange(start, min(start + _PERMUTED_AT_ONCE, size)), size, key)
 
 
-def splits_in_slots(start: int, stop: int, split_count: int, epoch: int, config: DataConfig) -> np.ndarray:
-    slots = np.arange(start, stop)
-    if not config.enable_data_shuffling:
-        return slots
-    return spread(slots, split_count, derive_key(config.data_shuffle_seed, "splits", epoch))
-
-
 def target_rows(epoch: int, index: int, config: DataConfig) -> int:
     """Windows of the first epoch start small and double, so that the first step waits for little."""
+    if config.enable_global_shuffle:
+        return 2**60
     tokens = config.shuffle_window_tokens
     if epoch == 0:
         tokens = min(tokens, FIRST_WINDOW_TOKENS << min(index, 64))
@@ -108,7 +112,8 @@ class Ledger:
         self._directory = directory
         self._writable = writable
         self._is_in_cache = is_in_cache
-        names = [entry.name for entry in list_tree(directory) if re.fullmatch(r"[0-9]+\.json", entry.name)]
+        with writing(directory):
+            names = [entry.name for entry in list_tree(directory) if re.fullmatch(r"[0-9]+\.json", entry.name)]
         self._first_rows = sorted(int(name.removesuffix(".json")) for name in names)
         self._windows: dict[int, Window] = {}
 
@@ -132,9 +137,11 @@ class Ledger:
     def add(self, window: Window) -> None:
         bisect.insort(self._first_rows, window.first_row)
         self._windows[window.first_row] = window
-        if self._writable and not self._path(window.first_row).exists():
-            document = {field.name: getattr(window, field.name) for field in dataclasses.fields(window)}
-            write_document(self._path(window.first_row), LEDGER_VERSION, document)
+        path = self._path(window.first_row)
+        with writing(path):
+            if self._writable and not path.exists():
+                document = {field.name: getattr(window, field.name) for field in dataclasses.fields(window)}
+                write_document(path, LEDGER_VERSION, document)
 
     def _path(self, first_row: int) -> Location:
         return self._directory / f"{first_row:015d}.json"

@@ -8,16 +8,17 @@ import jax
 
 from maxdata.config import BatchConfig, Config, EvalConfig
 from maxdata.config.batch_size import whole_rows
+from maxdata.data.accounting import describe_accounts, take_account
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
-from maxdata.data.report import report_use
+from maxdata.data.history import Phase
+from maxdata.data.stream import Position
 from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.log import logger
 from maxdata.model.decoder import Weights
-from maxdata.training.history import Phase
 from maxdata.training.metrics import perplexity
 from maxdata.training.step import Programs
 
@@ -40,7 +41,7 @@ def has_reached_target(loss: float | None, config: EvalConfig) -> bool:
 
 
 class Evaluator:
-    def __init__(self, config: Config, programs: Programs, layout: BatchLayout) -> None:
+    def __init__(self, config: Config, programs: Programs, layout: BatchLayout, revisions: dict[str, str]) -> None:
         self.config = config.evaluation
         self._z_loss_multiplier = config.optimizer.z_loss_multiplier
         self._step = cluster.starting_together(programs.eval_step(layout))
@@ -52,7 +53,7 @@ class Evaluator:
         else:
             # Starting workers for each evaluation would take longer than reading without them.
             data = config.data.model_copy(update={"grain_worker_count": 0})
-            dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory), layout.rows)
+            dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory, revisions), layout.rows)
             self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
             self._unreported = dataset.corpus
         next(self._batches)  # A wrong column or format shows now, not at the first evaluation.
@@ -67,7 +68,10 @@ class Evaluator:
         for batch in itertools.islice(self._batches, self._most_batches):
             results.append(self._step(params, batch))
             jax.block_until_ready(results[-2:-1])  # Keeps the devices busy without piling up batches on them.
-        report_use(self._unreported, self._batches.local_iterator.get_state())
+        if self._unreported and jax.process_index() == 0:
+            accounts = take_account(self._unreported, Position.from_state(self._batches.local_iterator.get_state()))
+            for line in describe_accounts(accounts, "Evaluation source"):
+                logger.info(line)
         self._unreported = None
         results = jax.device_get(results)
         targets = sum(int(count) for _, count in results)

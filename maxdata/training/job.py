@@ -7,25 +7,23 @@ import jax
 from jax.sharding import Mesh
 
 from maxdata.config import Config
-from maxdata.data.corpus import open_corpus, vocab_size_of
-from maxdata.data.dataset import BatchDataset
-from maxdata.data.report import report_use
+from maxdata.data.accounting import describe_accounts, take_account
+from maxdata.data.corpus import Corpus
+from maxdata.data.stream import Position
 from maxdata.distributed import cluster
-from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import create_mesh
 from maxdata.distributed.preemption import watch_for_preemption
 from maxdata.distributed.runtime import start_runtime
-from maxdata.distributed.synthetic import SyntheticDataIterator
-from maxdata.errors import Preempted
+from maxdata.errors import DataError, Preempted
 from maxdata.log import log_to_terminal, logger
 from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
-from maxdata.training.history import microbatches
+from maxdata.training.feed import Feed
 from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState, weight_names
-from maxdata.training.run_folder import RunFolder
+from maxdata.training.run_folder import Progress, RunFolder
 from maxdata.training.sinks import open_sinks
 from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
@@ -37,46 +35,49 @@ def train(config: Config) -> None:
     with cluster.failing_together():
         mesh = create_mesh(config)
         log_to_terminal(jax.process_index())  # On a TPU pod the two numberings can differ.
-        is_synthetic = config.data.dataset_type == "synthetic"
-        corpus = None if is_synthetic else open_corpus(config.data, "train", config.run.base_output_directory)
-        config = config.with_vocab_size(vocab_size_of(config.data, corpus.recipe.tokenizer if corpus else None))
         folder = RunFolder(config.run.directory)
-        start = plan_start(config, corpus, folder, mesh.size)
+        start = plan_start(config, folder, mesh.size)
         if start.progress.steps_done >= start.steps:
             logger.info(f"The run has done {start.progress.steps_done} steps already. A larger steps extends it.")
             return
         if has_reached_target(start.progress.eval_loss, config.evaluation):
             return
         with contextlib.ExitStack() as resources:
-            loop = _assemble(config, mesh, folder, start, resources)
+            loop = _assemble(start.config, mesh, folder, start, resources)
             try:
                 loop.run(start.steps)
-            except Preempted:
-                report_use(start.corpus, loop.progress.data_position)
+            except (Preempted, DataError):
+                with contextlib.suppress(DataError):  # The fault that ends the run matters more.
+                    _account(start.corpus, loop.progress, folder)
                 raise
-        report_use(start.corpus, loop.progress.data_position)
+        _account(start.corpus, loop.progress, folder)
+
+
+def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> None:
+    if corpus and progress.data_position and jax.process_index() == 0:
+        accounts = take_account(corpus, Position.from_state(progress.data_position), progress.trained)
+        for line in describe_accounts(accounts):
+            logger.info(line)
+        folder.record_accounts(progress, accounts)
 
 
 def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resources: contextlib.ExitStack) -> Loop:
-    is_preempted = watch_for_preemption()
-    progress, phase = start.progress, start.progress.history[-1]
-    layout = BatchLayout(mesh, phase.batch_rows, microbatches(phase, mesh.size), config.expansion_factor_real_data)
-    if start.corpus:
-        dataset = BatchDataset(start.corpus, layout.rows, start=start.position)
-        batches = MultiHostDataLoadIterator(dataset, mesh, layout=layout)
-    else:
-        batches = SyntheticDataIterator(config, mesh, layout=layout).data_generator
-    resources.callback(batches.close)
-    batches.local_iterator.start_prefetch()  # The first blocks are built while the model is set up.
+    is_preempted, progress = watch_for_preemption(), start.progress
+    feed = Feed(config, mesh, start)
+    resources.callback(feed.close)
 
     programs = Programs(config.model, config.optimizer, mesh)
-    _describe(config, layout, programs, folder)
+    _describe(config, feed.layout, programs, folder)
     for source in start.corpus.sources if start.corpus else ():
-        megabytes = sum(file.size for file in source.files) / 1e6
-        logger.info(f"Training on {source.settings.files}: {len(source.files)} file(s), {megabytes:,.1f} MB.")
+        megabytes, formats = sum(file.size for file in source.files) / 1e6, ", ".join(source.recipe.formats)
+        if any(source.weights):
+            logger.info(
+                f"Training on {source.settings.files}: {len(source.files)} file(s), {megabytes:,.1f} MB of {formats}."
+            )
     evaluator = None
     if config.evaluation.eval_interval > 0:
-        evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, layout))
+        phase = progress.history.phases[-1]  # After any ramp.
+        evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, feed.layout), start.revisions)
         resources.callback(evaluator.close)
     state = _load_or_create_state(start, programs)
 
@@ -88,14 +89,13 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
         resources.callback(checkpoints.close)
     sinks = []
     if jax.process_index() == 0:  # Only now, so that a launch that is refused leaves the run's records alone.
-        folder.record_launch(config, progress.history)
+        folder.record_launch(config, progress.history, start.manifest, start.revisions)
         sinks = open_sinks(config.run, folder, range(progress.steps_done, start.steps))
     for sink in sinks:
         resources.callback(sink.close)
     length = config.batch.max_target_length
-    recorder = Recorder(sinks, layout.rows * length / mesh.size, training_flops_per_token(config.model, length))
-    train_step = cluster.starting_together(programs.train_step(layout, progress.schedule_steps))
-    return Loop(state, progress, batches, train_step, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
+    recorder = Recorder(sinks, length / mesh.size, training_flops_per_token(config.model, length), progress.trained)
+    return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
 
 
 def _load_or_create_state(start: Start, programs: Programs) -> TrainState:

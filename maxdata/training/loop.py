@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from maxdata.config import CheckpointConfig
 from maxdata.distributed import cluster
-from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
 from maxdata.training.evaluation import Evaluator, has_reached_target
+from maxdata.training.feed import Feed
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState
 from maxdata.training.run_folder import Progress
+from maxdata.training.step import Programs
 
 if TYPE_CHECKING:
     from maxdata.training.checkpoints import Checkpoints
@@ -26,8 +27,8 @@ _SAME_FAULT_SECONDS = 30  # Hosts that meet a fault in the same bytes do so with
 class Loop:
     state: TrainState
     progress: Progress
-    batches: MultiHostDataLoadIterator
-    train_step: Callable[..., tuple[TrainState, Any]]
+    feed: Feed
+    programs: Programs
     recorder: Recorder
     evaluator: Evaluator | None
     checkpoints: "Checkpoints | None"
@@ -40,22 +41,22 @@ class Loop:
             self.recorder.start_step()
             asked = time.perf_counter()
             with self._saving_on_bad_data():
-                batch = next(self.batches, None)
+                batch = self.feed.next_batch(step)
             data_wait_seconds = time.perf_counter() - asked
             if batch is None:
                 self.recorder.drain()
                 logger.warning(f"The data ended after {step} of {steps} steps.")
                 break
-            self.state, metrics = self.train_step(self.state, batch)
+            self.state, metrics = self.feed.train_step(self.programs)(self.state, batch)
             self._count_step()
-            self.recorder.submit(step, metrics, data_wait_seconds)
+            self.recorder.submit(step, metrics, data_wait_seconds, self.feed.layout.rows, self.feed.row_sources(step))
             if self._evaluate_if_due(step):
                 break
             self._save_if_due(step)
             if self.is_preempted(step):
                 self._save()
                 raise Preempted(f"Stopped on request after step {step}.")
-        self.recorder.drain()
+        self._drain()
         if self.checkpoint_config.save_checkpoint_on_completion:
             self._save()
 
@@ -68,12 +69,13 @@ class Loop:
             try:
                 cluster.exchange(f"the fault at step {self.progress.steps_done}", timeout_seconds=_SAME_FAULT_SECONDS)
             except cluster.HostsOutOfStep:
+                self._drain()
                 raise error from None
             self._save()
             raise
 
     def _count_step(self) -> None:
-        position = self.batches.local_iterator.get_state()
+        position = self.feed.state()
         self.progress = dataclasses.replace(
             self.progress, steps_done=self.progress.steps_done + 1, data_position=position
         )
@@ -97,8 +99,12 @@ class Loop:
             if step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start:
                 self._save()
 
-    def _save(self) -> None:
+    def _drain(self) -> None:
         self.recorder.drain()  # Raises if the step was not finite.
+        self.progress = dataclasses.replace(self.progress, trained=self.recorder.trained)
+
+    def _save(self) -> None:
+        self._drain()
         if self.checkpoints and self.has_unsaved_steps:
             self.recorder.flush()
             self.checkpoints.save(self.state, self.progress)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from maxdata.data.accounting import Trained
 from maxdata.data.digest import format_digest
 from maxdata.errors import MaxdataError
 from maxdata.training.sinks import Sink
@@ -24,14 +25,15 @@ class _Pending:
     step: int
     metrics: dict[str, Any]
     data_wait_seconds: float
+    batch_rows: int
+    row_sources: list[int]
 
 
 class Recorder:
-    def __init__(self, sinks: Sequence[Sink], tokens_per_device: float, flops_per_token: int) -> None:
-        """`tokens_per_device` is per step and includes padding, as in MaxText."""
-        self._sinks = sinks
-        self._tokens = tokens_per_device
-        self._teraflops = tokens_per_device * flops_per_token / 1e12
+    def __init__(self, sinks: Sequence[Sink], tokens_per_device: float, flops_per_token: int, trained: Trained) -> None:
+        """`tokens_per_device` is for each row of the batch and includes padding, as in MaxText."""
+        self._sinks, self._tokens_per_device, self._flops_per_token = sinks, tokens_per_device, flops_per_token
+        self.trained = trained  # Up to the last step recorded.
         self._pending: _Pending | None = None
         self._clock: float | None = None
 
@@ -39,10 +41,12 @@ class Recorder:
         """After a drain the clock starts anew, so that evaluations and saves do not count as step time."""
         self._clock = self._clock or time.perf_counter()
 
-    def submit(self, step: int, metrics: dict[str, Any], data_wait_seconds: float) -> None:
+    def submit(
+        self, step: int, metrics: dict[str, Any], data_wait_seconds: float, batch_rows: int, row_sources: list[int]
+    ) -> None:
         """Takes a step that has just been dispatched, and records the one before."""
         self._record_pending()
-        self._pending = _Pending(step, jax.copy_to_host_async(metrics), data_wait_seconds)
+        self._pending = _Pending(step, jax.copy_to_host_async(metrics), data_wait_seconds, batch_rows, row_sources)
 
     def drain(self) -> None:
         """Waits for the last step. If this returns, its loss and weights are finite."""
@@ -71,14 +75,17 @@ class Recorder:
                     "step.\nLower learning_rate, or look at the rows: "
                     f"maxdata inspect RUN_FOLDER/config.yml --steps {pending.step} --json"
                 )
+        self.trained = self.trained.plus(pending.row_sources, metrics.pop("row_targets"))
+        tokens = pending.batch_rows * self._tokens_per_device
+        teraflops = tokens * self._flops_per_token / 1e12
         metrics |= {
             "learning/perplexity": perplexity(metrics["learning/lm_loss"]),
             "data/batch_digest": format_digest(metrics["data/batch_digest"]),
             "perf/step_time_seconds": seconds,
             "perf/data_wait_seconds": pending.data_wait_seconds,
-            "perf/per_device_tokens": self._tokens,
-            "perf/per_device_tokens_per_sec": self._tokens / seconds,
-            "perf/per_device_tflops": self._teraflops,
-            "perf/per_device_tflops_per_sec": self._teraflops / seconds,
+            "perf/per_device_tokens": tokens,
+            "perf/per_device_tokens_per_sec": tokens / seconds,
+            "perf/per_device_tflops": teraflops,
+            "perf/per_device_tflops_per_sec": teraflops / seconds,
         }
         self.write(pending.step, metrics)

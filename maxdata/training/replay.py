@@ -7,18 +7,23 @@ from typing import Any
 
 from maxdata.config import Config
 from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.history import History
+from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Stream
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.training.history import Phase, continue_history, rows_of_step
 from maxdata.training.run_folder import RunFolder
 
 
 def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
-    corpus, history = _follow_run(config, open_corpus(config.data, "train", config.run.base_output_directory))
+    corpus, history = follow_run(config)
+    if not history:
+        history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
+        history = history.with_weights(0, corpus.weights(), config.data)
+    corpus = dataclasses.replace(corpus, stages=history.stages)
     with contextlib.closing(Stream(corpus, writes_ledger=corpus.ledger_directory is None)) as stream:
         for step in steps:
-            wanted = rows_of_step(history, step)
+            wanted = history.rows_of_step(step)
             rows = stream.locate(wanted.start, wanted.stop)
             if not rows:
                 return
@@ -33,17 +38,28 @@ def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _follow_run(config: Config, corpus: Corpus) -> tuple[Corpus, list[Phase]]:
+def follow_run(config: Config) -> tuple[Corpus, History | None]:
+    """The corpus as the config's run knows it, and that run's history, if it has begun."""
     folder = RunFolder(config.run.directory)
-    if history := folder.read_history():
+    history = folder.read_history()
+    corpus = open_corpus(config.data, "train", config.run.base_output_directory, folder.read_revisions())
+    if history:
         try:
-            data = config.data.model_copy(update={"num_epoch": history[-1].num_epoch})
-            return dataclasses.replace(folder.adopt(corpus), config=data), history
+            held, _ = Manifest.read(folder.manifest).hold(corpus, folder.manifest)
+            data = config.data.model_copy(update={"num_epoch": history.phases[-1].num_epoch})
+            history = dataclasses.replace(history, stages=history.stages or list(held.stages))
+            if folder.newest_checkpoint() or _has_same_weights(held, history):
+                return dataclasses.replace(folder.with_ledgers(held), config=data), history
         except DataError:
             if folder.newest_checkpoint():
                 raise
-            logger.warning(f"{folder.path} used other data and has no checkpoint. Showing what a new run would read.")
-    return corpus, continue_history([], 0, 0, config, _assumed_devices(config))
+        logger.warning(f"{folder.path} used other data and has no checkpoint. Taking what a new run would read.")
+    return corpus, None
+
+
+def _has_same_weights(corpus: Corpus, history: History) -> bool:
+    planned = history.with_weights(0, corpus.weights(), corpus.config)
+    return [stage.shares() for stage in planned.stages] == [stage.shares() for stage in history.stages]
 
 
 def _assumed_devices(config: Config) -> int:

@@ -4,16 +4,19 @@ import dataclasses
 from typing import Any
 
 from maxdata.config import Config, ModelConfig, to_yaml
+from maxdata.data.accounting import Account, Trained
 from maxdata.data.corpus import Corpus
-from maxdata.data.manifest import hold_to_manifest, write_manifest
-from maxdata.errors import ConfigError
+from maxdata.data.history import History
+from maxdata.data.manifest import Manifest
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
 from maxdata.training.checkpoint_paths import newest_in
-from maxdata.training.history import Phase
 
-HISTORY_VERSION = 1
-CHECKPOINT_VERSION = 1
+HISTORY_VERSION = 2
+CHECKPOINT_VERSION = 2
+REVISIONS_VERSION = 1
+ACCOUNTING_VERSION = 1
 
 _SHAPE_KEYS = {
     "vocab_size",
@@ -36,10 +39,11 @@ class Progress:
     steps_done: int
     data_position: dict[str, Any]
     data_digest: str  # Of the manifest; "synthetic" if there is none.
-    history: list[Phase]
+    history: History
     schedule_steps: int
     model: dict[str, Any]
-    eval_loss: float | None = None  # Of the latest evaluation.
+    eval_loss: float | None  # Of the latest evaluation.
+    trained: Trained
 
     def to_document(self) -> dict[str, Any]:
         return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
@@ -62,7 +66,10 @@ class Progress:
         for key in _ARITHMETIC_KEYS:
             if saved[key] != wanted[key]:
                 logger.warning(f"The weights in {checkpoint} were trained with {key}={saved[key]}, not {wanted[key]}.")
-        return cls(history=[Phase(**phase) for phase in document.pop("history")], **document)
+        history, trained = document.pop("history"), document.pop("trained", None)
+        if trained is None:  # Version 1.
+            history, trained = {"phases": history}, {"rows": [], "tokens": [], "from_step": document["steps_done"]}
+        return cls(history=History.from_lists(**history), trained=Trained(**trained), **document)
 
 
 class RunFolder:
@@ -74,34 +81,60 @@ class RunFolder:
         self.manifest = path / "data" / "manifest.json"
         self._ledgers = path / "data" / "ledger"
         self._history = path / "history.json"
+        self._revisions = path / "data" / "revisions.json"
+        self._accounting = path / "data" / "accounting.json"
 
     def newest_checkpoint(self) -> Location | None:
         return newest_in(self.checkpoints)
 
-    def adopt(self, corpus: Corpus) -> Corpus:
-        """The corpus as this run first saw it, with the run's own ledgers."""
-        return self.with_ledgers(hold_to_manifest(corpus, self.manifest))
-
     def with_ledgers(self, corpus: Corpus) -> Corpus:
         return dataclasses.replace(corpus, ledger_directory=self._ledgers)
 
-    def start_afresh(self, corpus: Corpus | None, parent: "RunFolder | None") -> None:
-        """Drops what an attempt without a checkpoint left. A branch takes over its parent's ledgers."""
+    def start_afresh(self, parent: "RunFolder | None", source_count: int) -> None:
+        """Drops what an attempt without a checkpoint left. A branch takes over the ledgers of its first sources."""
         with writing(self.path):
-            for file in (self._history, self.manifest, self.metrics):
+            for file in (self._history, self.manifest, self._revisions, self._accounting, self.metrics):
                 file.unlink(missing_ok=True)
             for folder in (self._ledgers, self.tensorboard):
                 remove_tree(folder)
             if parent:
-                copy_tree(parent._ledgers, self._ledgers)
-        if corpus:
-            write_manifest(corpus, self.manifest)
+                for source in map(str, range(source_count)):
+                    copy_tree(parent._ledgers / source, self._ledgers / source)
 
-    def record_launch(self, config: Config, history: list[Phase]) -> None:
+    def clear_ledgers(self, sources: range) -> None:
+        """Their places may have been given to others by a launch that saved no checkpoint."""
+        with writing(self.path):
+            for source in sources:
+                remove_tree(self._ledgers / str(source))
+
+    def record_launch(
+        self, config: Config, history: History, manifest: Manifest | None, revisions: dict[str, str]
+    ) -> None:
+        if revisions:
+            write_document(self._revisions, REVISIONS_VERSION, {"revisions": revisions})
+        if manifest:
+            manifest.write(self.manifest)
         publish(self.path / "config.yml", to_yaml(config).encode())
-        write_document(self._history, HISTORY_VERSION, {"phases": list(map(dataclasses.asdict, history))})
+        write_document(self._history, HISTORY_VERSION, dataclasses.asdict(history))
 
-    def read_history(self) -> list[Phase]:
-        if not self._history.exists():
-            return []
-        return [Phase(**phase) for phase in read_document(self._history, HISTORY_VERSION)["phases"]]
+    def record_accounts(self, progress: Progress, accounts: list[Account]) -> None:
+        steps = {"steps_done": progress.steps_done, "trained_counted_from_step": progress.trained.from_step}
+        write_document(self._accounting, ACCOUNTING_VERSION, steps | {"sources": accounts})
+
+    def read_history(self) -> History | None:
+        return History.from_lists(**read_document(self._history, HISTORY_VERSION)) if self._has(self._history) else None
+
+    def read_revisions(self) -> dict[str, str]:
+        """The commit of each hub dataset."""
+        return (
+            dict(read_document(self._revisions, REVISIONS_VERSION)["revisions"]) if self._has(self._revisions) else {}
+        )
+
+    def read_manifest(self) -> Manifest | None:
+        return Manifest.read(self.manifest) if self._has(self.manifest) else None
+
+    def _has(self, file: Location) -> bool:
+        try:
+            return file.exists()
+        except OSError as error:
+            raise DataError(f"Cannot read {file}: {error.strerror}. Check base_output_directory.") from None

@@ -7,22 +7,28 @@ import jax
 
 from maxdata.config import Config
 from maxdata.config.schema import DEFAULT_STEPS
-from maxdata.data import manifest
+from maxdata.data import hub
+from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
-from maxdata.data.corpus import Corpus
+from maxdata.data.cookbook import Cookbook
+from maxdata.data.corpus import Corpus, open_corpus, sources_in_use
+from maxdata.data.history import History, Phase
+from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location
 from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.history import Phase, continue_history, microbatches
 from maxdata.training.run_folder import Progress, RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
 class Start:
+    config: Config  # With its vocab_size.
     corpus: Corpus | None  # None for synthetic data.
+    manifest: Manifest | None
+    revisions: dict[str, str]
     progress: Progress
     steps: int
     state_checkpoint: Location | None
@@ -33,38 +39,43 @@ class Start:
         return Position.from_state(self.progress.data_position) if self.progress.data_position else None
 
 
-def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices: int) -> Start:
-    """Changes nothing in a run folder that has a checkpoint. Host 0 prepares one that has none."""
+def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
+    """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
     resumed = _checkpoint_to_resume(config, folder)
     state_checkpoint = resumed or _given_checkpoint(config, "load_full_state_path")
     weights_checkpoint = None if state_checkpoint else _given_checkpoint(config, "load_parameters_path")
+    origin = RunFolder(state_checkpoint.parent.parent) if state_checkpoint else None
+    corpus, revisions = _open_data(config, origin)
+    config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
     if weights_checkpoint:
         Progress.read(weights_checkpoint, config.model)
     saved = Progress.read(state_checkpoint, config.model) if state_checkpoint else None
 
-    origin = RunFolder(state_checkpoint.parent.parent) if state_checkpoint else None
-    if corpus and origin and origin.manifest.exists():
-        corpus = origin.adopt(corpus)
-    data_digest = manifest.digest(corpus) if corpus else "synthetic"
-    if saved and saved.data_digest != data_digest:
-        raise DataError(
-            f"The checkpoint {state_checkpoint} was trained on other data, or with other data settings.\n"
-            "To keep only its weights, use a new run_name and load_parameters_path."
-        )
-    position = saved.data_position if saved else {}
-    step, row = saved.steps_done if saved else 0, Position.from_state(position).row if position else 0
+    step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
+    known_sources = len(position.get("source_rows", ()))
+    history, manifest = saved.history if saved else History(), Manifest.of(corpus) if corpus else None
+    if saved and origin:
+        corpus, manifest = _hold_data(corpus, saved, origin, state_checkpoint)
+    data_digest = manifest.digest() if manifest else "synthetic"
+    row = Position.from_state(position).row if position else history.rows_of_step(step - 1).stop if step else 0
+    history = history.with_batches(step, row, config.batch, config.data, devices)
+    if corpus:
+        history = dataclasses.replace(history, stages=history.stages or list(corpus.stages))
+        history = history.with_weights(row, corpus.weights(), config.data)
+        corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
+        position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
+    if len(set(cluster.exchange("the data check", f"{data_digest} {history}"))) > 1:
+        raise DataError("The hosts see different files or data settings. Give all of them the same config and corpus.")
+
+    if jax.process_index() == 0 and not resumed:
+        folder.start_afresh(origin, known_sources)
+    elif jax.process_index() == 0 and corpus:
+        folder.clear_ledgers(range(known_sources, len(corpus.sources)))
+    cluster.exchange("a ready run folder")
     if corpus and position:
         with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             stream.check(Position.from_state(position))
-    corpus = folder.with_ledgers(corpus) if corpus else None
-    history = continue_history(saved.history if saved else [], step, row, config, devices)
-    if len(set(cluster.exchange("the data check", data_digest))) > 1:
-        raise DataError("The hosts see different files or data settings. Give all of them the same config and corpus.")
-
-    if not resumed and jax.process_index() == 0:
-        folder.start_afresh(corpus, origin)
-    cluster.exchange("a ready run folder")
-    steps = _run_length(config, corpus, history[-1])
+    steps = _run_length(config, corpus, history)
     schedule_steps = _schedule_length(config, saved, steps)
     if saved and not resumed and steps <= step:
         raise ConfigError(
@@ -76,10 +87,42 @@ def plan_start(config: Config, corpus: Corpus | None, folder: RunFolder, devices
         )
     if saved:
         logger.info(f"{'Resuming' if resumed else 'Branching'} from {state_checkpoint}, at step {step}.")
-        _report_batch(saved.history[-1], history[-1], devices)
+        _report_batch(saved.history.phase_of(step), history.phase_of(step), devices)
+    if corpus:
+        _report_mixture(corpus, history, row)
     model, eval_loss = config.model.model_dump(mode="json"), saved.eval_loss if saved and resumed else None
-    progress = Progress(step, position, data_digest, history, schedule_steps, model, eval_loss)
-    return Start(corpus, progress, steps, state_checkpoint, weights_checkpoint)
+    trained = saved.trained if saved else Trained([], [])
+    progress = Progress(step, position, data_digest, history, schedule_steps, model, eval_loss, trained)
+    return Start(config, corpus, manifest, revisions, progress, steps, state_checkpoint, weights_checkpoint)
+
+
+def _open_data(config: Config, origin: RunFolder | None) -> tuple[Corpus | None, dict[str, str]]:
+    """Host 0 pins the hub datasets, since a branch may move while the hosts start."""
+    if config.data.dataset_type == "synthetic":
+        return None, {}
+    revisions = origin.read_revisions() if origin else {}
+    if jax.process_index() == 0:
+        evaluated = config.data.eval_sources if config.evaluation.eval_interval > 0 else ()
+        for source in (*sources_in_use(config.data), *evaluated):
+            hub.pin(source.files, revisions)
+    revisions = cluster.exchange("the hub's revisions", revisions)[0]
+    return open_corpus(config.data, "train", config.run.base_output_directory, revisions), revisions
+
+
+def _hold_data(
+    corpus: Corpus | None, saved: Progress, origin: RunFolder, checkpoint: Location | None
+) -> tuple[Corpus | None, Manifest | None]:
+    """The corpus as the checkpoint knew it, and then the sources that are new."""
+    known, manifest = None, None
+    if corpus and saved.data_position:
+        known = (origin.read_manifest() or Manifest.of(corpus)).first(len(saved.data_position["source_rows"]))
+        corpus, manifest = known.hold(corpus, origin.manifest)
+    if saved.data_digest != (known.digest() if known else None if corpus else "synthetic"):
+        raise DataError(
+            f"The checkpoint {checkpoint} was trained on other data, or with other data settings.\n"
+            "To keep only its weights, use a new run_name and load_parameters_path."
+        )
+    return corpus, manifest
 
 
 def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Location | None:
@@ -99,14 +142,14 @@ def _given_checkpoint(config: Config, key: str) -> Location | None:
     return find_checkpoint(key, given) if given else None
 
 
-def _run_length(config: Config, corpus: Corpus | None, phase: Phase) -> int:
+def _run_length(config: Config, corpus: Corpus | None, history: History) -> int:
     if config.run.steps is not None:
         return config.run.steps
     if corpus and corpus.config.num_epoch:
         logger.info("Counting rows, so that the schedule has a length. Set steps to start at once.")
         turns = Turns(jax.process_index(), jax.process_count())
         with contextlib.closing(Stream(corpus, turns, writes_ledger=turns.rank == 0)) as stream:
-            return phase.step + -(-(stream.count_rows() - phase.row) // phase.batch_rows)
+            return history.steps_for(stream.count_rows())
     return max(config.optimizer.learning_rate_schedule_steps, 0) or DEFAULT_STEPS
 
 
@@ -132,5 +175,15 @@ def _report_batch(before: Phase, now: Phase, devices: int) -> None:
     elif devices != now.devices:
         logger.warning(
             f"The run keeps its global batch of {now.batch_rows} rows, set on {now.devices} device(s). On {devices}, "
-            f"gradient accumulation is {microbatches(now, devices)}."
+            f"gradient accumulation is {now.microbatches(devices)}."
         )
+
+
+def _report_mixture(corpus: Corpus, history: History, row: int) -> None:
+    for stage in history.stages[1:]:
+        if stage.row >= row:
+            shares = (f"{corpus.sources[source].settings.name} {share:.4g}" for source, share in stage.shares().items())
+            logger.info(f"From step {history.steps_for(stage.row + 1) - 1} on, the mixture is: {', '.join(shares)}.")
+    for phase in history.phases:
+        if phase.skipped_rows and phase.row > row:
+            logger.info(f"At step {phase.step}, skip_data_steps passes over {phase.skipped_rows} rows.")

@@ -49,7 +49,9 @@ class Programs:
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
             gradients, metrics = self.gradients(state.params, batch, layout)
             state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps)
-            return state, metrics | optimizer_metrics | {"data/batch_digest": jnp.stack(digest_lanes(batch))}
+            metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
+            metrics["row_targets"] = jnp.sum(batch["targets_segmentation"] > 0, axis=1)
+            return state, metrics | optimizer_metrics
 
         return jax.jit(
             self._on_mesh(train_step),

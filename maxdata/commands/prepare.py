@@ -1,0 +1,65 @@
+"""Tokenize the data into the cache ahead of a run. Training does not need this.
+
+It uses all cores, and can be interrupted and run again. --shard spreads it over several machines.
+"""
+
+import argparse
+import re
+import sys
+import time
+
+from maxdata.commands.arguments import add_config_arguments, config_from
+from maxdata.log import logger
+
+_LOG_PERIOD_SECONDS = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="i/N", help="do part i of N, counted from 0")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = config_from(arguments)
+    from rich import progress
+    from rich.filesize import decimal
+
+    from maxdata.data.corpus import open_corpus
+    from maxdata.data.faults import damaged_files
+    from maxdata.data.preparation import Preparation
+    from maxdata.training.replay import follow_run
+    from maxdata.training.run_folder import RunFolder
+
+    corpora = [follow_run(config)[0]]
+    if config.evaluation.eval_interval > 0:
+        revisions = RunFolder(config.run.directory).read_revisions()
+        corpora.append(open_corpus(config.data, "eval", config.run.base_output_directory, revisions))
+    preparation = Preparation(corpora, *arguments.shard)
+    built = found = size = tokens = 0
+    columns = progress.BarColumn(), progress.DownloadColumn(), "{task.description}", progress.TimeRemainingColumn()
+    with progress.Progress(*columns, disable=not sys.stdout.isatty()) as bar:
+        task, logged = bar.add_task("starting", total=preparation.total_bytes), time.monotonic()
+        for block in preparation.run():
+            built, found = built + block.was_built, found + (not block.was_built)
+            size, tokens = size + block.size, tokens + block.tally["tokens"]
+            bar.update(task, advance=block.corpus_bytes, description=f"{tokens:,} tokens")
+            if bar.disable and time.monotonic() - logged > _LOG_PERIOD_SECONDS:
+                logger.info(f"{bar.tasks[0].percentage:.0f}% of the files' bytes, {tokens:,} tokens")
+                logged = time.monotonic()
+    for (corpus, source), tally in zip(preparation.sources, preparation.tallies, strict=True):
+        logger.info(
+            f"{'Source' if corpus.role == 'train' else 'Evaluation source'} {source.settings.name}: "
+            f"{tally['documents']:,} documents, {tally['tokens']:,} tokens; skipped {tally['empty_records']:,} empty "
+            f"and {tally['bad_records']:,} bad records."
+        )
+        for name in damaged_files(tally):
+            logger.warning(f"{name} is damaged. What cannot be read is skipped.")
+    logger.info(f"Built {built:,} block(s) and found {found:,}: {decimal(size)} in {config.data.data_cache_dir}")
+    return 0
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected i/N with i from 0 to N - 1, such as 0/8, but got {text!r}")
+    return int(match[1]), int(match[2])

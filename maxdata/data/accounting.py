@@ -1,0 +1,83 @@
+"""Says, for each source, what a stream has read, left out and trained on so far."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from maxdata.data.corpus import Corpus
+from maxdata.data.faults import damaged_files
+from maxdata.data.recipe import BAD_PREFIX
+from maxdata.data.stream import Position, Stream
+
+_SKIPPED = {"empty_records": "empty", "dropped_records": "dropped_by_transform"}
+
+Account = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """Rows and targets by source, as the steps counted them."""
+
+    rows: list[int]
+    tokens: list[int]
+    from_step: int = 0  # Checkpoints of version 1 kept no count.
+
+    def plus(self, row_sources: Sequence[int], row_targets: Sequence[int], source_count: int = 0) -> "Trained":
+        source_count = max(source_count, max(row_sources, default=-1) + 1)
+        rows, tokens = (counts + [0] * (source_count - len(counts)) for counts in (self.rows, self.tokens))
+        for source, targets in zip(row_sources, row_targets, strict=False):  # Filler rows come last.
+            rows[source] += 1
+            tokens[source] += targets
+        return Trained(rows, tokens, self.from_step)
+
+
+def take_account(corpus: Corpus, position: Position, trained: Trained | None = None) -> list[Account]:
+    """From the ledgers. What was read is counted by whole shuffle windows, and once however many epochs use it."""
+    accounts = []
+    with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+        for index, (source, rows) in enumerate(zip(stream.sources, position.source_rows, strict=True)):
+            tally = source.tally(rows)
+            bad = {name.removeprefix(BAD_PREFIX): n for name, n in tally.items() if name.startswith(BAD_PREFIX)}
+            skipped = {reason: tally[name] for name, reason in _SKIPPED.items()} | bad
+            skipped["bad"] = tally["bad_records"] - sum(bad.values())  # Ledgers of version 1 kept no reasons.
+            account = {
+                "source": source.settings.name,
+                "rows": rows,
+                "epochs": rows / source.epoch_rows if source.epoch_rows else None,
+                "documents": tally["documents"],
+                "tokens": tally["tokens"],
+                "skipped_records": {reason: count for reason, count in skipped.items() if count},
+                "damaged_files": damaged_files(tally),
+                "held_out_documents": tally["other_side"] if corpus.role == "train" else 0,
+                "truncated_tokens": tally["truncated_tokens"],
+                "repaired_records": tally["repaired_records"],
+            }
+            if source.epoch_rows is None and rows:
+                account["epochs_estimate"] = source.estimate_epochs(rows)
+            if trained:
+                counts = trained.plus([], [], len(stream.sources))
+                account |= {"rows_trained": counts.rows[index], "tokens_trained": counts.tokens[index]}
+            accounts.append(account)
+    return accounts
+
+
+def describe_accounts(accounts: Sequence[Account], kind: str = "Source") -> list[str]:
+    rows, tokens = (sum(account.get(name, 0) for account in accounts) or 1 for name in ("rows", "tokens_trained"))
+    lines = []
+    for account in accounts:
+        trained, estimate = account.get("tokens_trained"), account.get("epochs_estimate")
+        facts: list[Any] = [
+            f"{account['rows']} rows ({account['rows'] / rows:.1%} of all)",
+            account["epochs"] is not None and f"{account['epochs']:.2f} epochs",
+            estimate and f"about {estimate:.2g} epochs",
+            trained is not None and f"{trained} tokens trained ({trained / tokens:.1%} of all)",
+            f"drawn from {account['documents']} documents of {account['tokens']} tokens",
+            *(f"{n} records skipped ({why.replace('_', ' ')})" for why, n in account["skipped_records"].items()),
+            account["damaged_files"] and f"{len(account['damaged_files'])} damaged files skipped in part or whole",
+            account["held_out_documents"] and f"{account['held_out_documents']} documents held out",
+            account["truncated_tokens"] and f"{account['truncated_tokens']} tokens cut off by use_truncation",
+            account["repaired_records"] and f"{account['repaired_records']} records with unpaired surrogates replaced",
+        ]
+        lines.append(f"{kind} {account['source']}: {', '.join(filter(None, facts))}.")
+    return lines

@@ -1,0 +1,86 @@
+"""Reads a split's records in chunks, each of which becomes a block. The cuts are part of the stored row order."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Mapping
+
+from maxdata.data.extraction import Extractor
+from maxdata.data.formats import BadRecord, DamagedFile, Format, IdsInPlace, Part
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
+from maxdata.data.splits import Split
+from maxdata.errors import DataError, MaxdataError
+from maxdata.storage import describe, is_url
+
+_BYTES_PER_ID, _BYTES_PER_RECORD = 4, 16
+_LEAST_CHECKED_REMOTE_BYTES = 2**20  # For a smaller object, asking for its size again would double the cost.
+
+Content = str | IdsInPlace | BadRecord | DamagedFile | None
+Item = tuple[int, int, Content]  # File within the split, record within the part, and what it holds.
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    split: Split
+    items: list[Item]
+    is_last: bool
+
+
+def read_chunks(
+    split: Split, formats: Mapping[str, Format], extract: Extractor, chunk_bytes: int | None
+) -> Generator[Chunk]:
+    """Without `chunk_bytes` there is one chunk. With it, each but the last holds at least that much content."""
+    items: list[Item] = []
+    size = 0
+    for file_index, (file, part) in enumerate(split):
+        with contextlib.closing(_contents(part, formats[file.format], extract)) as contents:
+            for record, content in enumerate(contents):
+                if isinstance(content, DamagedFile):
+                    items = items if content.is_cut_short else [item for item in items if item[0] != file_index]
+                elif chunk_bytes:
+                    if size >= chunk_bytes:
+                        yield Chunk(split, items, is_last=False)
+                        items, size = [], 0
+                    size += _weight(content)
+                items.append((file_index, record, content))
+    yield Chunk(split, items, is_last=True)
+
+
+def _weight(content: Content) -> int:
+    if isinstance(content, str):
+        return _BYTES_PER_RECORD + len(content)
+    if isinstance(content, IdsInPlace):
+        return _BYTES_PER_RECORD + _BYTES_PER_ID * len(content.ids)
+    return MAX_RECORD_BYTES if content == TOO_LARGE else _BYTES_PER_RECORD
+
+
+def _contents(part: Part, format: Format, extract: Extractor) -> Generator[Content]:
+    """Ends with the DamagedFile, if there is one."""
+    damage = None
+    try:
+        try:
+            if not part.size and (format.name != "text" or (part.file and part.file.compressed)):
+                raise DamagedFile("it has 0 bytes")
+            for index, record in enumerate(format.read(part)):
+                try:
+                    content = extract(record)
+                except Exception as error:
+                    if not extract.transform or isinstance(error, DamagedFile):
+                        raise
+                    place = format.describe_record(part, format.records_before(part) + index)
+                    raise DataError(f"{part.path}, {place}: the transform failed with {error!r}.") from error
+                yield content
+        except DamagedFile as error:
+            damage = DamagedFile(error.reason, error.is_cut_short)  # Without the frames that the first one holds.
+        is_checked = not is_url(part.path) or part.size >= _LEAST_CHECKED_REMOTE_BYTES or damage
+        size = describe(part.path).size if is_checked else part.size
+    except OSError as error:
+        reason = error.strerror or error
+        raise DataError(f"Cannot read {error.filename or part.path}: {reason}.\nMend that, then run again.") from None
+    except MaxdataError:
+        raise
+    except Exception as error:  # A user's format may raise anything.
+        raise DataError(f"Cannot read {part.path} as {format.name}: {error!r}") from error
+    if size != part.size:
+        raise DataError(f"{part.path} changed from {part.size} to {size} bytes while in use. Put it back.")
+    if damage:
+        yield damage

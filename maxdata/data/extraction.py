@@ -1,0 +1,125 @@
+"""Takes from a record what is trained on: its text, or its documents of ids."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from maxdata.data.formats import BadRecord, IdsInPlace, Record
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, missing_column
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any] | str | BadRecord | None]
+
+_ID_LIMIT = 2**31
+NOT_IN_PLACE = -1
+
+
+class _Unusable(Exception):
+    """The argument is the BadRecord that says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Extractor:
+    role: str  # "train" or "eval": which keys the messages name.
+    columns: tuple[str, ...]
+    wants_ids: bool = False
+    vocab_size: int | None = None  # Ids from records must be below it.
+    token_dtype: str = "int64"
+    transform: Transform | None = None
+
+    def __call__(self, record: Record) -> str | IdsInPlace | BadRecord | None:
+        """None if the transform drops the record."""
+        if self.transform and not isinstance(record, BadRecord):
+            value = record.ids if isinstance(record, IdsInPlace) else record
+            transformed = self.transform(dict(value) if isinstance(value, Mapping) else {self.columns[0]: value})
+            if transformed is None:
+                return None
+            if not isinstance(transformed, Mapping | str | BadRecord):
+                raise TypeError(f"it returned {_excerpt(transformed)}, not a dict, a str or None")
+            record = transformed
+        if isinstance(record, BadRecord):
+            return record
+        try:
+            return self._ids(record) if self.wants_ids else self._text(record)
+        except _Unusable as unusable:
+            return unusable.args[0]  # type: ignore[no-any-return]
+
+    def _values(self, record: Mapping[str, Any] | str | IdsInPlace) -> list[tuple[str | None, Any]]:
+        if isinstance(record, str | IdsInPlace):
+            return [(None, record if isinstance(record, str) else record.ids)]
+        return [
+            (column, record[column] if column in record else self._nested(record, column)) for column in self.columns
+        ]
+
+    def _nested(self, record: Mapping[str, Any], column: str) -> Any:
+        value: Any = record
+        steps = column.split(".")
+        for depth, step in enumerate(steps):
+            if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                value = value[int(step)]
+            elif isinstance(value, Mapping) and step in value:
+                value = value[step]
+            else:
+                inner = [".".join([*steps[:depth], name]) for name in value] if isinstance(value, Mapping) else []
+                raise _Unusable(missing_column(column, {*record, *inner}, f"{self.role}_data_columns"))
+        return value
+
+    def _text(self, record: Mapping[str, Any] | str | IdsInPlace) -> str:
+        texts = []
+        for column, value in self._values(record):
+            if isinstance(value, bytes):
+                try:
+                    value = value.decode()
+                except UnicodeDecodeError as error:
+                    raise _unusable(column, f"is not valid UTF-8 at byte {error.start}", "unreadable") from None
+            if not isinstance(value, str):
+                hint = f"; for ids, set tokenize_{self.role}_data=false" if isinstance(value, list | np.ndarray) else ""
+                raise _unusable(column, f"holds {_excerpt(value)}, not text{hint}", "wrong_type")
+            texts.append(value)
+        text = "\n".join(filter(None, texts))
+        if len(text) > MAX_RECORD_BYTES:
+            raise _Unusable(TOO_LARGE)
+        return text
+
+    def _ids(self, record: Mapping[str, Any] | str | IdsInPlace) -> IdsInPlace:
+        runs = []
+        for column, value in self._values(record):
+            ids = self._as_ids(value, is_whole_record=column is None)
+            is_raw = isinstance(value, bytes)
+            hint = f"; for text, set tokenize_{self.role}_data=true" if isinstance(value, str | bytes) else ""
+            hint += f"; token_dtype says that its bytes are {self.token_dtype}" if is_raw else ""
+            if ids is None:
+                raise _unusable(column, f"holds {_excerpt(value)}, not a list of token ids{hint}", "wrong_type")
+            limit = self.vocab_size or _ID_LIMIT
+            if len(ids) and (int(ids.min()) < 0 or int(ids.max()) >= limit):
+                wrong = next(id for id in ids.tolist() if not 0 <= id < limit)
+                reason = f"has token id {wrong}, outside 0 to {limit - 1}; check the ids and vocab_size"
+                raise _unusable(column, reason + (hint if is_raw else ""), "id_outside_vocabulary")
+            runs.append(ids)
+        if isinstance(record, IdsInPlace):
+            return record
+        return IdsInPlace(np.concatenate(runs, dtype=np.int32, casting="unsafe"), NOT_IN_PLACE)
+
+    def _as_ids(self, value: Any, is_whole_record: bool) -> np.ndarray | None:
+        try:
+            if isinstance(value, bytes):
+                return np.frombuffer(value, np.dtype(self.token_dtype).newbyteorder("<"))
+            is_numbers = is_whole_record and isinstance(value, str)
+            ids = np.array(value.replace(",", " ").split(), np.int64) if is_numbers else np.asarray(value)
+        except (ValueError, OverflowError):
+            return None
+        # Among integers, NumPy takes true and false for 1 and 0.
+        has_switches = isinstance(value, list) and bool in map(type, value)
+        return ids if ids.ndim == 1 and not has_switches and (ids.dtype.kind in "iu" or not len(ids)) else None
+
+
+def _unusable(column: str | None, reason: str, kind: str) -> _Unusable:
+    return _Unusable(BadRecord(f"{'it' if column is None else f'column {column!r}'} {reason}", kind))
+
+
+def _excerpt(value: Any) -> str:
+    try:
+        return "null" if value is None else repr(value[:40] if isinstance(value, str | bytes | list) else value)[:60]
+    except RecursionError:
+        return f"a deeply nested {type(value).__name__}"

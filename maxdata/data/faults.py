@@ -1,0 +1,28 @@
+"""Decides whether a source's bad records and damaged files end the run."""
+
+from collections import Counter
+
+from maxdata.config import DataConfig
+from maxdata.data.recipe import DAMAGED_PREFIX
+
+_FIRST_FEW_FILES = 10
+_SOUND_RECORDS = ("documents", "empty_records", "dropped_records", "other_side")
+
+
+def damaged_files(tally: Counter[str]) -> list[str]:
+    return [name.removeprefix(DAMAGED_PREFIX) for name in tally if name.startswith(DAMAGED_PREFIX)]
+
+
+def excess(tally: Counter[str], file_count: int, config: DataConfig) -> str | None:
+    """For a tally with faults: None if they may be skipped, else the sentence that says why not."""
+    if config.on_bad_record == "error":
+        return "To skip and count such records instead, set on_bad_record=skip."
+    limit = f"more than max_bad_record_fraction={config.max_bad_record_fraction} allows."
+    bad, damaged = tally["bad_records"], len(damaged_files(tally))
+    records = bad + sum(tally[name] for name in _SOUND_RECORDS)
+    first_few = min(max(records // 2, 10), 100)  # Among few records, a small share means little.
+    if bad > max(first_few, config.max_bad_record_fraction * records):
+        return f"{bad} records are bad, and {tally['documents']} good: {limit}"
+    if damaged > max(_FIRST_FEW_FILES, config.max_bad_record_fraction * file_count):
+        return f"{damaged} of {file_count} files are damaged: {limit}"
+    return None

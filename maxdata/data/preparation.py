@@ -1,0 +1,163 @@
+"""Fills the cache ahead of a run, with a process on each core, in the order in which training needs the blocks."""
+
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import multiprocessing
+import os
+import queue
+import signal
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from maxdata.data import faults
+from maxdata.data.blocks import Block
+from maxdata.data.builder import Order
+from maxdata.data.cache_size import HEADROOM, Cap
+from maxdata.data.corpus import Corpus, SourceFiles
+from maxdata.data.lanes import Lanes
+from maxdata.errors import DataError, MaxdataError
+from maxdata.log import logger
+from maxdata.processes import exit_with_parent, usable_cores
+from maxdata.storage import configure
+
+_ORDERS_PER_PROCESS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """One block, built or found."""
+
+    source: int
+    tally: Counter[str]
+    size: int
+    was_built: bool
+    corpus_bytes: int  # Those of its split, if it ends that.
+    is_last: bool
+    fault: str | None
+
+
+class Preparation:
+    """Shard `shard` of `shards` takes every so many splits of each source."""
+
+    def __init__(self, corpora: Sequence[Corpus], shard: int, shards: int) -> None:
+        self.sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
+        self.tallies: list[Counter[str]] = [Counter() for _ in self.sources]
+        self._config = corpora[0].config
+        runs = [_splits_of(index, *source, shard, shards) for index, source in enumerate(self.sources)]
+        self._tasks = [task for _, *task in heapq.merge(*runs)]
+        self.total_bytes = sum(size for _, _, size in self._tasks)
+        most_bytes = self._config.data_cache_max_bytes
+        self._room = most_bytes * (1 - 2 * HEADROOM) / shards if most_bytes else float("inf")
+
+    def run(self) -> Iterator[Prepared]:
+        count = min(usable_cores(), len(self._tasks))
+        tasks = iter(self._tasks)
+        with _workers(count, self.sources) as (orders, take_result):
+            unfinished = sum(1 for _ in map(orders.put, itertools.islice(tasks, count * _ORDERS_PER_PROCESS)))
+            while unfinished:
+                prepared = take_result()
+                self._check(prepared)
+                yield prepared
+                self._room -= prepared.size
+                if self._room < 0:
+                    logger.warning("The cache is as full as data_cache_max_bytes allows. Training builds the rest.")
+                    return
+                if prepared.is_last:
+                    unfinished += sum(1 for _ in map(orders.put, itertools.islice(tasks, 1))) - 1
+
+    def _check(self, prepared: Prepared) -> None:
+        tally = self.tallies[prepared.source]
+        tally.update(prepared.tally)
+        if prepared.fault and (why := faults.excess(tally, len(self.sources[prepared.source][1].files), self._config)):
+            raise DataError(f"{prepared.fault}\n{why}")
+
+
+def _splits_of(
+    index: int, corpus: Corpus, source: SourceFiles, shard: int, shards: int
+) -> Iterator[tuple[float, int, int, int]]:
+    """For each split: about when it is needed, its source, its number and its bytes."""
+    splits = source.splits(corpus.config)
+    lanes, pace = (
+        Lanes(splits, corpus.config_of(source), opened=0),
+        max(source.weights) / max(map(sum, corpus.weights())),
+    )
+    while lanes.waiting:
+        turn, split = lanes.waiting[0]
+        lanes.advance(is_last=True)
+        if (index + turn) % shards == shard:
+            size = sum(len(range(*part.range_of(file.size))) for file, part in splits[split])
+            yield turn / pace, index, split, size
+
+
+@contextlib.contextmanager
+def _workers(count: int, sources: Sequence[tuple[Corpus, SourceFiles]]) -> Iterator[tuple[Any, Any]]:
+    """They are killed at the end: blocks are published atomically, so no moment is a bad one."""
+    import cloudpickle  # A user's transform may be in no module that a worker could import.
+
+    context = multiprocessing.get_context("spawn")
+    orders, results = context.Queue(), context.Queue()
+    arguments = (os.getpid(), count, cloudpickle.dumps(sources), orders, results)
+    workers = [context.Process(target=_work, args=arguments, daemon=True) for _ in range(count)]
+
+    def take_result() -> Prepared:
+        while all(worker.is_alive() for worker in workers):
+            with contextlib.suppress(queue.Empty):
+                result = results.get(timeout=1)
+                if isinstance(result, MaxdataError):
+                    raise result
+                return result  # type: ignore[no-any-return]
+        raise MaxdataError("A worker has died, perhaps for lack of memory. Run again to go on.")
+
+    try:
+        for worker in workers:
+            worker.start()
+        yield orders, take_result
+    finally:
+        orders.cancel_join_thread()
+        for worker in filter(lambda worker: worker.pid, workers):
+            worker.kill()
+            worker.join()
+
+
+def _work(parent_pid: int, count: int, pickled_sources: bytes, orders: Any, results: Any) -> None:
+    exit_with_parent(parent_pid)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(usable_cores() // count, 1)))  # The tokenizer's own threads.
+    import cloudpickle
+
+    sources = cloudpickle.loads(pickled_sources)
+    config = sources[0][0].config
+    configure(config.access)
+    cap, splits = Cap(config, count), [source.splits(config) for _, source in sources]
+    try:
+        for index, split, size in iter(orders.get, None):
+            order = Order.of(sources[index][1].recipe, splits[index][split], splits[index].is_streamed(split), config)
+            for block, was_built in _blocks_of(order, cap):
+                fault = (
+                    order.describe_fault(block.faults[0], is_exact=config.on_bad_record == "error")
+                    if block.faults
+                    else None
+                )
+                results.put(
+                    Prepared(index, block.tally, block.size, was_built, size * block.is_last, block.is_last, fault)
+                )
+    except MaxdataError as error:
+        results.put(error)
+        orders.get()
+
+
+def _blocks_of(order: Order, cap: Cap) -> Iterator[tuple[Block, bool]]:
+    chunks = enumerate(order.read_chunks())  # Nothing is read until a block is missing.
+    for number in itertools.count():
+        order = dataclasses.replace(order, chunk=number)
+        was_built = (block := order.open()) is None
+        if block is None:
+            order.publish(next(chunk for at, chunk in chunks if at == number), cap, overwrite=order.exists())
+            if (block := order.open()) is None:
+                raise DataError(f"{order.path} was gone as soon as it was written. Check data_cache_dir and its cap.")
+        yield block, was_built
+        if block.is_last:
+            return
