@@ -1,20 +1,31 @@
 """Corpora, configs and jobs for the tests."""
 
+import bz2
 import contextlib
+import functools
+import gzip
 import io
 import itertools
 import json
+import lzma
 import os
 import random
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
+from backports import zstd
 
 from maxdata import load_config, make_dataset
 from maxdata.cli import main
+from maxdata.data.accounting import take_account
+from maxdata.data.corpus import open_corpus
+from maxdata.data.recipe import Recipe
+from maxdata.data.stream import Position
 
 TESTS = Path(__file__).parent
 WORDS = [
@@ -33,6 +44,13 @@ WORDS = [
     "of",
     "a\n",
 ]
+
+CODECS = {
+    "gz": functools.partial(gzip.compress, mtime=0),
+    "zst": functools.partial(zstd.compress, options={zstd.CompressionParameter.checksum_flag: 1}),
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
 
 TINY_MODEL = [
     "base_emb_dim=16",
@@ -67,6 +85,16 @@ def write_jsonl(path, values, column="text"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({column: value}) + "\n" for value in values))
     return path
+
+
+def compress(path, codec="gz", members=1):
+    """Replaces a file by a compressed one. Parallel compressors write several members."""
+    content = Path(path).read_bytes()
+    edges = [len(content) * member // members for member in range(members + 1)]
+    Path(path).unlink()
+    target = Path(f"{path}.{codec}")
+    target.write_bytes(b"".join(CODECS[codec](content[start:stop]) for start, stop in itertools.pairwise(edges)))
+    return target
 
 
 def _varint(number):
@@ -159,19 +187,25 @@ def all_pairs(documents):
     return sorted(pair for document in documents for pair in itertools.pairwise(document))
 
 
+def accounts(config, rows):
+    return take_account(open_corpus(config.data), Position(tuple(rows)))
+
+
+def maxdata(*arguments, status=0):
+    """Runs a command in this process, and gives its standard output."""
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as exit:
+        main(list(map(str, arguments)))
+    assert exit.value.code == status
+    return output.getvalue()
+
+
 def assert_same(actual, expected):
     """Batches, or lists of them."""
     np.testing.assert_equal(actual, expected)
 
 
 def inspect(*arguments):
-    """Runs `maxdata inspect --json` in this process."""
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        try:
-            main(["inspect", *map(str, arguments), "--json"])
-        except SystemExit as exit:
-            assert exit.code == 0
-    return [json.loads(line) for line in output.getvalue().splitlines()]
+    return [json.loads(line) for line in maxdata("inspect", *arguments, "--json").splitlines()]
 
 
 def command(arguments, hosts=1, devices=1):
@@ -220,3 +254,21 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "this never came about"
         time.sleep(0.02)
+
+
+def finish_builds():
+    for thread in threading.enumerate():
+        if thread.name.startswith("block-builder"):
+            thread.join(5)
+
+
+def counted_builds(monkeypatch):
+    """For a fixture: the first part of each chunk that gets built."""
+    built, build = [], Recipe.build
+
+    def counting(recipe, chunk, **options):
+        built.append(chunk.split[0][1])
+        return build(recipe, chunk, **options)
+
+    monkeypatch.setattr(Recipe, "build", counting)
+    return built

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +18,9 @@ from helpers import (
     all_pairs,
     assert_same,
     byte_ids,
+    compress,
+    counted_builds,
+    finish_builds,
     ids_config,
     numbered_documents,
     random_lengths,
@@ -35,13 +37,14 @@ from maxdata.data.accounting import describe_accounts, take_account
 from maxdata.data.corpus import open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.manifest import Manifest
-from maxdata.data.recipe import Recipe
 from maxdata.data.stream import Position, Stream
 from maxdata.training.run_folder import RunFolder
 
 PACKINGS = ["grain_packing_type=best_fit", "grain_packing_type=concat_then_split", "packing=false"]
 CACHE = Path("maxdata_output/data_cache")
 RUN = RunFolder(Path("run"))
+
+builds = pytest.fixture(counted_builds)
 
 
 @pytest.fixture
@@ -52,24 +55,8 @@ def documents():
     return documents
 
 
-@pytest.fixture
-def builds(monkeypatch):
-    """The splits that get built."""
-    built, build = [], Recipe.build
-    monkeypatch.setattr(
-        Recipe, "build", lambda recipe, chunk, **how: built.append(chunk.split[0][1]) or build(recipe, chunk, **how)
-    )
-    return built
-
-
 def adopt(config):
     return RUN.with_ledgers(RUN.read_manifest().hold(open_corpus(config.data), RUN.manifest)[0])
-
-
-def finish_builds():
-    for thread in threading.enumerate():
-        if thread.name.startswith("block-builder"):
-            thread.join(5)
 
 
 @contextlib.contextmanager
@@ -81,7 +68,9 @@ def drawn_corpus(data, *overrides):
             files = data.draw(st.lists(st.lists(st.integers(0, 50), min_size=1, max_size=12), min_size=1, max_size=3))
             for index, lengths in enumerate([*files, [2]]):
                 documents += numbered_documents(lengths, first=sum(map(len, documents)))
-                write_jsonl(f"{source}/{index}.jsonl", documents[len(documents) - len(lengths) :])
+                path = write_jsonl(f"{source}/{index}.jsonl", documents[len(documents) - len(lengths) :])
+                if data.draw(st.booleans()):
+                    compress(path)
             sources.append(f"{source}/,{data.draw(st.sampled_from([0.1, 1, 3]))}")
         choices = {
             "max_target_length": st.integers(1, 24),
@@ -91,6 +80,9 @@ def drawn_corpus(data, *overrides):
             "enable_data_shuffling": st.booleans(),
         }
         drawn = [f"{key}={data.draw(choice)}" for key, choice in choices.items()]
+        drawn += (
+            ["enable_global_shuffle=true", "enable_data_shuffling=true"] if data.draw(st.integers(0, 4)) == 4 else []
+        )
         yield ids_config(";".join(sources), data.draw(st.sampled_from(PACKINGS)), *drawn, *overrides), documents
 
 

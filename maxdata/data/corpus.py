@@ -17,7 +17,8 @@ from maxdata.data.mixture import Stage
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
 from maxdata.errors import ConfigError, DataError
-from maxdata.storage import Location, configure, locate
+from maxdata.log import logger
+from maxdata.storage import Location, configure, join, locate
 
 Role = Literal["train", "eval"]
 
@@ -32,6 +33,7 @@ _ORDER_KEYS = (
     "shuffle_window_tokens",
     "data_split_bytes",
 )
+_FEW_STREAMS, _LONG_STREAM_SPLITS = 8, 8
 # A held-out share is sampled from all over its source, in windows that need little of that to be read.
 _HELD_OUT_ORDER = {"enable_data_shuffling": True, "data_shuffle_seed": 0, "shuffle_window_tokens": 2**14}
 
@@ -109,7 +111,22 @@ def open_corpus(
         SourceFiles(source, root, files, cookbook.recipe(source, files), weights)
         for source, weights, root, files in listed
     ]
+    if role == "train" and config.enable_data_shuffling and not config.enable_global_shuffle:
+        for source in sources:
+            _warn_of_a_local_shuffle(source, config)
     return Corpus(config, role, cookbook, sources, [Stage(0, [source.weights[0] for source in sources])])
+
+
+def _warn_of_a_local_shuffle(source: SourceFiles, config: DataConfig) -> None:
+    largest = max(source.files, key=lambda file: file.size)
+    is_sequential = largest.compressed or not source.recipe.formats[largest.format].divisible
+    is_a_stream = largest.compressed or source.recipe.formats[largest.format].streamed
+    is_much = largest.size * _FEW_STREAMS > sum(file.size for file in source.files)
+    if is_sequential and is_a_stream and is_much and largest.size > _LONG_STREAM_SPLITS * config.data_split_bytes:
+        logger.warning(
+            f"{join(source.root, largest.name)} can only be read from its start, so in the first epoch it is shuffled "
+            "only within a window. If it is sorted, cut it into several files, or set enable_global_shuffle=true."
+        )
 
 
 def sources_in_use(config: DataConfig) -> dict[SourceConfig, list[float]]:
@@ -150,4 +167,6 @@ def _find_files(
         raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from None
     if not files:
         raise DataError(f"No file matches {source.files}\nSet {key} to a file, a folder or a glob.")
+    if not any(file.size for file in files):
+        raise DataError(f"{source.files} has nothing to train on: it has 0 bytes.\nCheck the files, or leave it out.")
     return root, files

@@ -60,7 +60,7 @@ def test_a_bad_record_in_mid_run_saves_first_and_can_then_be_skipped():
     process = train(*settings, hosts=2, status=2)
     assert process.stderr.count("a.jsonl, record 70") == 2
     assert saved_steps()[-1] == metrics()[-1]["step"] > 5
-    assert "1 bad records skipped" in train(*settings, "on_bad_record=skip").stdout
+    assert "1 records skipped (wrong type)" in train(*settings, "on_bad_record=skip").stdout
     train(*settings, "on_bad_record=skip", "run_name=unbroken")
     assert_same_run(metrics(), metrics("out/unbroken"))
 
