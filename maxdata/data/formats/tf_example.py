@@ -10,12 +10,14 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message, message_fa
 from maxdata.data.formats.records import BadRecord, Record
 
 _Field = descriptor_pb2.FieldDescriptorProto
+_Messages = dict[str, list[tuple[str, Any, Any]]]  # Each field's name, label, and type or message; numbered from 1.
 
-# Message: (field, label, scalar type or message name), numbered from 1.
-_MESSAGES: dict[str, list[tuple[str, Any, Any]]] = {
+INTEGERS = (_Field.LABEL_REPEATED, _Field.TYPE_INT64)
+
+_MESSAGES: _Messages = {
     "Bytes": [("value", _Field.LABEL_REPEATED, _Field.TYPE_BYTES)],
     "Floats": [("value", _Field.LABEL_REPEATED, _Field.TYPE_FLOAT)],
-    "Integers": [("value", _Field.LABEL_REPEATED, _Field.TYPE_INT64)],
+    "Integers": [("value", *INTEGERS)],
     "Feature": [(name.lower(), _Field.LABEL_OPTIONAL, name) for name in ("Bytes", "Floats", "Integers")],
     "Entry": [("name", _Field.LABEL_OPTIONAL, _Field.TYPE_STRING), ("feature", _Field.LABEL_OPTIONAL, "Feature")],
     "Features": [("entries", _Field.LABEL_REPEATED, "Entry")],
@@ -25,15 +27,19 @@ _MESSAGES: dict[str, list[tuple[str, Any, Any]]] = {
 
 @functools.cache
 def example_class() -> Any:
+    return message_class(_MESSAGES, "Example")
+
+
+def message_class(messages: _Messages, wanted: str) -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for message_name, fields in _MESSAGES.items():
+    for message_name, fields in messages.items():
         described = file.message_type.add(name=message_name)
         for number, (name, label, kind) in enumerate(fields, 1):
             typed: Any = {"type": _Field.TYPE_MESSAGE, "type_name": kind} if isinstance(kind, str) else {"type": kind}
             described.field.add(name=name, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()  # Our own, so that it cannot clash with TensorFlow's.
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(wanted))
 
 
 class _Features(Mapping[str, Any]):
@@ -49,6 +55,9 @@ class _Features(Mapping[str, Any]):
         if feature.HasField("floats"):
             return np.array(feature.floats.value, np.float32)
         return np.array(feature.integers.value, np.int64)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._features
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._features)
