@@ -1,17 +1,12 @@
-"""Writers for the binary formats, made from their layouts; a reader without the cache; and a web server."""
+"""Writers for the binary formats, made from their layouts, and a reader without the cache."""
 
 import bz2
-import contextlib
 import gzip
 import hashlib
-import http.server
 import itertools
 import json
 import os
-import re
 import struct
-import threading
-import types
 from pathlib import Path
 
 import cramjam
@@ -19,6 +14,7 @@ import numpy as np
 from tensorboardX.record_writer import RecordWriter
 
 from helpers import tf_example
+from maxdata.config import SourceConfig
 from maxdata.data.formats import FORMATS, Part, ReadOptions
 from maxdata.data.listing import list_files
 from maxdata.storage import is_url, join
@@ -100,7 +96,7 @@ def flip(path, byte, bit=0):
 def parts_of(pattern, count=1, columns=("text",)):
     """Each file that can be cut, in `count` parts."""
     files = str(pattern) if is_url(str(pattern)) else os.path.abspath(pattern)
-    root, files = list_files(types.SimpleNamespace(files=files, format=None), (), 2**20)
+    root, files = list_files(SourceConfig("source", files), (), 2**20)
     counts = {file: count if FORMATS[file.format].divisible and not file.compressed else 1 for file in files}
     options = ReadOptions(columns)
     return [Part(join(root, file.name), at, n, file, options) for file, n in counts.items() for at in range(n)]
@@ -120,32 +116,7 @@ def read_records(pattern, count=1, columns=("text",)):
     return records
 
 
-@contextlib.contextmanager
-def web_server():
-    """Serves the working directory by ranges. Gives its address, and a list of the size of each answer."""
-    sent = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            if not os.path.isfile(path := self.path[1:]):
-                return self.send_error(404)
-            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            with open(path, "rb") as file:
-                content = os.pread(file.fileno(), last + 1 - start, start)
-            sent.append(len(content))
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {start}-{last}/{os.path.getsize(path)}")
-            self.send_header("Content-Length", len(content))
-            self.send_header("ETag", os.stat(path).st_mtime_ns)
-            self.end_headers()
-            self.wfile.write(content)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", sent
-        finally:
-            server.shutdown()
+def upload(store):
+    """Copies the working directory to a `Site` or a `Bucket`."""
+    for path in filter(Path.is_file, Path().rglob("*")):
+        store.put(path, path.read_bytes())

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import random
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from binary_files import (
     parts_of,
     read_part,
     read_records,
-    web_server,
+    upload,
     write_mds,
     write_mds_shards,
     write_megatron,
@@ -24,6 +23,7 @@ from binary_files import (
 )
 from helpers import TESTS, byte_ids, read_documents, sentences, write_arrayrecord, write_jsonl
 from maxdata import DataError
+from web_servers import Site
 
 SAMPLES = TESTS / "samples"
 TEXTS = sentences(40)
@@ -176,44 +176,49 @@ def test_megatron_parts_hold_about_equal_bytes():
     assert [sum(record.ids.size for record in read_part(part)) for part in parts_of(path, 4)] == [5000] * 4
 
 
-def test_mds_and_megatron_on_a_web_server_that_lists_nothing():
+@pytest.fixture
+def site():
+    with Site() as server:
+        yield server
+
+
+@pytest.mark.parametrize("kind", ["site", "s3"])
+def test_each_format_is_read_where_it_lies_even_if_nothing_can_be_listed(kind, request):
     write_mds("mds", TEXTS, hashed=True)
     write_megatron("a", [[ids] for ids in byte_ids(TEXTS)])
     write_tfrecord("a.tfrecord", TEXTS, compress=True)
-    with web_server() as (address, _):
-        for name, *settings in (["mds"], ["mds/"], ["mds/index.json"], ["a.tfrecord"], ["a", IDS], ["a.idx", IDS]):
-            assert read_documents(f"{address}/{name}", *settings) == byte_ids(TEXTS)
-        with pytest.raises(FileNotFoundError, match="/absent'"):
-            parts_of(f"{address}/absent")
+    write_arrayrecord("a.array_record", TEXTS)
+    upload(store := request.getfixturevalue(kind))
+    for name in ("mds", "mds/", "mds/index.json", "a.tfrecord", "a.array_record", "a", "a.idx"):
+        assert read_documents(f"{store.url}/{name}", *[IDS] * (name in ("a", "a.idx"))) == byte_ids(TEXTS)
+    with pytest.raises(DataError, match=r"/absent(?![./]\w)"):
+        read_documents(f"{store.url}/absent")
 
 
 @pytest.mark.parametrize("options", ["zstd", "brotli", "snappy,transpose:true", "uncompressed,pad_to_block_boundary"])
-def test_a_remote_arrayrecord_file_is_cut_into_equal_counts_of_records(options):
+def test_a_remote_arrayrecord_file_is_cut_into_equal_counts_of_records(options, site):
     texts = [random.Random(n).randbytes(2000).hex() for n in range(100)]
     path = write_arrayrecord("a.array_record", texts, f"group_size:7,{options}")
-    with web_server() as (address, _):
-        for n, part in enumerate(parts_of(f"{address}/{path}", 3)):
-            assert [record["text"].decode() for record in read_part(part)] == texts[100 * n // 3 : 100 * (n + 1) // 3]
-        flip(shutil.copy(path, "b.array_record"), 200)
-        with pytest.raises(DataError, match=r"b\.array_record is damaged"):
-            read_documents(f"{address}/b.array_record")
+    for n, part in enumerate(parts_of(site.put(path, path.read_bytes()), 3)):
+        assert [record["text"].decode() for record in read_part(part)] == texts[100 * n // 3 : 100 * (n + 1) // 3]
+    flip(path, 200)
+    with pytest.raises(DataError, match=r"a\.array_record is damaged"):
+        read_documents(site.put(path, path.read_bytes()))
 
 
-def test_a_part_of_a_remote_file_costs_little_more_than_its_share():
+def test_a_part_of_a_remote_file_costs_little_more_than_its_share(site):
     texts = [random.Random(n).randbytes(200).hex() for n in range(20_000)]  # The footer then spans blocks.
     write_arrayrecord("a.array_record", texts, "group_size:1,uncompressed")
     write_mds("mds", texts, per_shard=len(texts))
     write_megatron("a", [[[n % 9], [7]] for n in range(100_000)])
-    sources = {"a.array_record": "a.array_record", "mds": "mds/shard.00000.mds", "a": "a.idx"}
-    with web_server() as (address, sent):
-        for name, largest in sources.items():
-            sent.clear()
-            remote = list(read_part(parts_of(f"{address}/{name}", 50)[20]))
-            local = list(read_part(parts_of(name, 50)[20]))
-            assert len(remote) == (2000 if name == "a" else 400)
-            np.testing.assert_equal(*([getattr(x, "ids", x) for x in records] for records in (remote, local)))
-            assert sum(sent) < os.path.getsize(largest) / 5
-            assert len(sent) < 40
+    upload(site)
+    for name, largest in {"a.array_record": "a.array_record", "mds": "mds/shard.00000.mds", "a": "a.idx"}.items():
+        site.requests.clear()
+        remote, local = (list(read_part(parts_of(place, 50)[20])) for place in (f"{site.url}/{name}", name))
+        assert len(remote) == (2000 if name == "a" else 400)
+        np.testing.assert_equal(*([getattr(x, "ids", x) for x in records] for records in (remote, local)))
+        assert sum(request.sent_bytes for request in site.requests) < os.path.getsize(largest) / 5
+        assert len(site.requests) < 40
 
 
 DAMAGES = {
