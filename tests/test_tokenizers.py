@@ -1,8 +1,11 @@
+import functools
+import http.server
 import json
 import os
 import pickle
 import re
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -135,6 +138,65 @@ def test_a_missing_or_wrong_tokenizer_is_named(content, tmp_path):
         tokenizer_at("tokenizer.llama2")
 
 
+@pytest.fixture
+def server(tmp_path):
+    """Serves the working directory. `statuses` overrides the answer for a path, or for "missing" ones."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            status = web.statuses.get(self.path if os.path.exists(self.translate_path(self.path)) else "missing")
+            return self.send_error(status) if status else super().do_GET()
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as web:
+        web.url, web.statuses = f"http://127.0.0.1:{web.server_port}", {}
+        threading.Thread(target=web.serve_forever, args=(0.01,)).start()
+        yield web
+        web.shutdown()
+
+
+@pytest.mark.parametrize(
+    "statuses", [{}, {"/json": 404, "/pieces": 404}, {"/json": 403, "/pieces": 403, "missing": 403}]
+)
+def test_an_address_names_a_file_or_a_folder(server, statuses):
+    server.statuses = statuses
+    write_tokenizer_json("json/tokenizer.json")
+    Path("json/tokenizer_config.json").write_text('{"eos_token": "<pad>"}')
+    write_sentencepiece("pieces/spiece.model")
+    for name in ("json", "json/", "json/tokenizer.json", "pieces", "pieces/spiece.model"):
+        remote, local = tokenizer_at(f"{server.url}/{name}"), tokenizer_at(name)
+        assert (remote.digest, remote.eos_id) == (local.digest, 0 if "json" in name else 2)
+    expected = [[1, *tokenizer_json_ids(text), 0] for text in TEXTS]
+    assert read_documents(write_jsonl("a.jsonl", TEXTS), f"tokenizer_path={server.url}/json") == expected
+
+
+def test_settings_that_an_address_denies_are_told(server, caplog):
+    write_tokenizer_json("tokenizer.json")
+    Path("tokenizer_config.json").write_text('{"eos_token": "<pad>"}')
+    server.statuses = {"/tokenizer_config.json": 403}
+    assert tokenizer_at(f"{server.url}/tokenizer.json").eos_id == 2
+    assert "tokenizer_config.json is denied" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "statuses", "message"),
+    [
+        ("absent.model", {}, "absent.model: No such file"),
+        ("empty", {}, "empty is neither a SentencePiece model"),
+        ("a/tokenizer.json", {"/a/tokenizer.json": 403}, "a/tokenizer.json: access is denied"),
+        ("a", {"/a/tokenizer.json": 503}, "a/tokenizer.json: the store failed"),
+        ("a", {"/a/tokenizer_config.json": 503}, "a/tokenizer_config.json: the store failed"),
+    ],
+)
+def test_an_address_that_fails_is_named(server, name, statuses, message):
+    server.statuses = statuses
+    write_tokenizer_json("a/tokenizer.json")
+    Path("a/tokenizer_config.json").write_text("{}")
+    Path("empty").mkdir()
+    config = load_config("base.yml", f"tokenizer_path={server.url}/{name}", "storage_attempts=1")
+    with pytest.raises(ConfigError, match=f"{server.url}/{message}"):
+        load_tokenizer(config.data)
+
+
 def test_a_tokenizer_that_fails_on_a_text_is_named():
     model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "[UNK]"}
     Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
@@ -167,3 +229,5 @@ def test_tokenizers_0_23_gives_the_same_ids(tmp_path):
         )
         process = run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS}"})
         assert json.loads(process.stdout) == read_documents("a.jsonl", f"tokenizer_path={path}")
+    long_texts = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", TESTS / "test_long_texts.py"]
+    run([*long_texts, "-k", "tokenizer_json"], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS.parent}"})

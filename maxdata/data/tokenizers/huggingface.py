@@ -1,11 +1,13 @@
 """Hugging Face's tokenizer.json, through either the 0.23 or the 1.0 interface of `tokenizers`."""
 
+import re
 from typing import Any
 
 import numpy as np
 import orjson
 import tokenizers
 
+from maxdata.data.tokenizers import long_texts
 from maxdata.data.tokenizers.base import Tokenizer
 
 HAS_FAST_INTERFACE = hasattr(tokenizers.Tokenizer, "compile")
@@ -51,9 +53,29 @@ class HuggingFaceTokenizer(Tokenizer):
         settings = {key: value for content in settings_json for key, value in orjson.loads(content).items()}
         self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
         self._encoder = Encoder(description)
+        self._places = _places_to_cut(description)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return self._encoder(texts)
+        return long_texts.encode_in_pieces(self._encoder, texts, self._places)
+
+
+def _places_to_cut(description: dict[str, Any]) -> re.Pattern[str] | None:
+    model, splitters = description["model"], _splitters(description.get("pre_tokenizer"))
+    if "FixedLength" in splitters:
+        return None
+    if isinstance(model["vocab"], list):  # Unigram adds up a word's scores, and their rounding breaks its ties.
+        if "WhitespaceSplit" in splitters:
+            return long_texts.BEFORE_SPACE_OR_NEWLINE
+        return long_texts.BEFORE_SPACE if "Metaspace" in splitters else None
+    # A pattern may count from a word's start, as Llama 3's does to group digits in threes.
+    return long_texts.ANYWHERE if "merges" in model and "Split" not in splitters else long_texts.AFTER_WORD
+
+
+def _splitters(step: dict[str, Any] | None) -> set[str]:
+    """The types of the pre-tokenizers that split the text."""
+    if not step or step.get("split") is False:
+        return set()
+    return {step["type"]}.union(*map(_splitters, step.get("pretokenizers", ())))
 
 
 def _special_id(role: str, settings: dict[str, Any], ids: dict[str, int], added: dict[str, int]) -> int | None:

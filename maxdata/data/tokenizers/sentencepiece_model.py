@@ -1,5 +1,6 @@
 """SentencePiece models. Plain BPE ones, such as Llama 2's, run through `tokenizers` 1.0, which is faster."""
 
+import functools
 import threading
 from typing import Any
 
@@ -9,6 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.huggingface import HAS_FAST_INTERFACE, Encoder
+from maxdata.data.tokenizers.long_texts import ANYWHERE, encode_in_pieces
 from maxdata.processes import usable_cores
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
@@ -23,6 +25,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos_id, self.eos_id = (
             token if token >= 0 else None for token in (self._reference.bos_id(), self._reference.eos_id())
         )
+        trainer = sentencepiece_model_pb2.ModelProto.FromString(model).trainer_spec
+        # Unigram adds up scores over the whole text in float32, so a cut would change ids far from it.
+        self._places = ANYWHERE if trainer.model_type == trainer.BPE else None
         self._conversion = threading.Lock()
         self._converted = False
         self._fast: Encoder | None = None
@@ -32,8 +37,9 @@ class SentencePieceTokenizer(Tokenizer):
         # Each call decides for itself, so that a block's ids do not depend on what was encoded before.
         sample = [text[:_SAMPLE_CHARACTERS] for text in texts[:: len(texts) // _SAMPLE_TEXTS + 1]]
         if fast and all(map(np.array_equal, fast(sample), self._encode_by_reference(sample, threads=1))):
-            return fast(texts)
-        return self._encode_by_reference(texts, threads=min(usable_cores(), 8))
+            return encode_in_pieces(fast, texts, self._places)
+        reference = functools.partial(self._encode_by_reference, threads=min(usable_cores(), 8))
+        return encode_in_pieces(reference, texts, self._places)
 
     def fast_encoder(self) -> Encoder | None:
         """Made on first use: a run on a warm cache never needs it."""
