@@ -119,6 +119,7 @@ def _unusable(column: str | None, reason: str, kind: str) -> _Unusable:
 
 
 def _excerpt(value: Any) -> str:
+    value = value[:40].tolist() if isinstance(value, np.ndarray) and value.ndim else value
     try:
         return "null" if value is None else repr(value[:40] if isinstance(value, str | bytes | list) else value)[:60]
     except RecursionError:

@@ -35,7 +35,7 @@ def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: 
     except OSError as error:
         if not pattern.startswith("http") or error.errno == errno.EIO:
             raise
-        root, found, unlistable = os.path.dirname(pattern), [], error  # A format may know what names to ask for.
+        root, found, unlistable = _parent(pattern), [], error  # A format may know what names to ask for.
     if source.hf_split and found:
         found = hub.files_of_split(root, found, source.hf_name, source.hf_split)
     entries = {entry.name: entry for entry in found}
@@ -75,7 +75,7 @@ def _describe_listed(root: str, places: dict[str, str]) -> dict[str, Entry]:
 
 def _match_remote(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Entry]]:
     try:
-        return os.path.dirname(pattern), [describe(pattern)]
+        return _parent(pattern), [describe(pattern)]
     except (FileNotFoundError, IsADirectoryError):
         if pattern.startswith("http") and not glob.has_magic(pattern):
             raise
@@ -96,7 +96,11 @@ def _match_remote(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list
     entries = [
         entry for entry in entries if "/." not in f"/{entry.name}" and not f"{root}/{entry.name}".startswith(excluded)
     ]
-    return root if entries or rest else os.path.dirname(root), entries
+    return root if entries or rest else _parent(root), entries
+
+
+def _parent(address: str) -> str:
+    return str(RemotePath(address).parent)
 
 
 def _match_local(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list[Entry]]:

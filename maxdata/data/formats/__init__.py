@@ -4,13 +4,19 @@ from maxdata.data.formats.arrayrecord import ArrayRecord
 from maxdata.data.formats.base import File, Format, Part, ReadOptions
 from maxdata.data.formats.json_array import JsonArray
 from maxdata.data.formats.jsonl import JsonLines
+from maxdata.data.formats.mds import Mds
+from maxdata.data.formats.megatron import Megatron
 from maxdata.data.formats.records import BadRecord, DamagedFile, IdsInPlace, Record
 from maxdata.data.formats.text import Text
+from maxdata.data.formats.tfrecord import TfRecord
 
 __all__ = ["FORMATS", "BadRecord", "DamagedFile", "File", "Format", "IdsInPlace", "Part", "ReadOptions", "Record"]
 
 _BUILT_IN = (
     ArrayRecord(),
+    TfRecord(),
+    Mds(),
+    Megatron(),
     JsonLines(),
     JsonArray(),
     Text(),

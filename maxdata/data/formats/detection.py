@@ -44,8 +44,9 @@ def _detect(root: str, entry: Entry, given: Format | None, opens_all: bool, spli
     head, is_compressed = _read_head(path, entry.size)
     format = given or _by_content(name, head, named)
     if format is None:
+        hint = " A Megatron .bin needs its .idx beside it." if name.endswith(".bin") else ""
         raise DataError(
-            f"{path} is not in a format that maxdata reads ({', '.join(sorted(FORMATS))}).\n"
+            f"{path} is not in a format that maxdata reads ({', '.join(sorted(FORMATS))}).{hint}\n"
             "Narrow the pattern to leave it out, or set grain_file_type if its name misleads."
         )
     if is_compressed and not format.compressible:
