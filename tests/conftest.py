@@ -1,13 +1,13 @@
 import logging
 import os
-import shutil
 import socket
 
 import hypothesis
 import pytest
 
 from maxdata.storage import access
-from s3_server import KEY, SECRET, Bucket, running_s3
+
+pytest_plugins = ["store_fixtures"]
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tiny models take longer to compile than to run.
@@ -48,22 +48,3 @@ def _shared_compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "jax_cache"
     os.environ.update(JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
-
-
-@pytest.fixture(scope="session")
-def _s3_client(tmp_path_factory):
-    if not shutil.which("weed"):
-        reason = "needs SeaweedFS: put `weed` on PATH, or `micromamba`, with which `make test` fetches it"
-        (pytest.fail if os.environ.get("MAXDATA_TESTS_NEED_S3") else pytest.skip)(reason)
-    with running_s3(tmp_path_factory.mktemp("s3")) as client:
-        yield client
-
-
-@pytest.fixture
-def s3(_s3_client, monkeypatch):
-    """An empty folder in a real S3 server, behind a proxy that counts and can fail. Child processes reach it too."""
-    with Bucket(_s3_client) as bucket:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.address)
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        yield bucket

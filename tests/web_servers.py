@@ -62,6 +62,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def serve(self):
+        if self.server.closed.is_set():  # A client has kept its connection, and a later server has got the port.
+            raise ConnectionAbortedError
         request = Request(
             self.command, self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"] or 0))
         )
