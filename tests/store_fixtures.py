@@ -34,7 +34,7 @@ def s3(_s3_client, monkeypatch):
 def pauses(monkeypatch):
     """Those between attempts, which are noted and not made."""
     asked = []
-    monkeypatch.setattr(retries, "sleep", asked.append)
+    monkeypatch.setattr(retries, "_pause", asked.append)
     return asked
 
 

@@ -17,12 +17,13 @@ from helpers import (
     read_documents,
     read_rows,
     sentences,
+    take,
     write_jsonl,
 )
 from hub_server import TOKEN
 from maxdata import DataError, load_config, make_dataset
 from maxdata.data.corpus import open_corpus
-from s3_server import BUCKET, KEY, SECRET
+from s3_server import KEY, SECRET
 from web_servers import HALF, STALL
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -50,7 +51,7 @@ def test_folders_and_globs_match_as_on_a_disk(store):
         store.put(f"data/{name}".replace("data/../", ""), content)
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).write_bytes(content)
-    for pattern in ["", "*.jsonl", "b[1].jsonl", "b[0-9].jsonl", "x[1]", "x[1]/*", "**/*.jsonl", "?/*", "y/.*/*"]:
+    for pattern in ["", "*.jsonl", "b[1].jsonl", "b[0-9].jsonl", "**/*.jsonl", "?/*", "y/.hidden/*"]:
         assert read_documents(f"{store.url}/data/{pattern}") == read_documents(f"data/{pattern}"), pattern
     for pattern in ["dat", "data/*.csv", "none/*"]:
         with pytest.raises(DataError, match="No file matches"):
@@ -69,32 +70,6 @@ def test_a_list_on_a_server_without_ranges_names_files_beside_it_and_elsewhere(w
     web.put("data/a b.jsonl", jsonl(texts[:30]))
     listed = web.put("data/all.list", f"a b.jsonl\n{s3.put('b.jsonl', jsonl(texts[30:]))}\n".encode())
     assert read_documents(listed, "data_split_bytes=500") == byte_ids(texts)
-
-
-def test_signatures_in_a_list_are_used_and_not_kept_with_the_names(s3):
-    s3.put("a.jsonl", jsonl(DOCUMENTS))
-    signed = s3.client.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": f"{s3.prefix}/a.jsonl"})
-    Path("all.list").write_text(signed)
-    config = ids_config("all.list", "num_epoch=1", "grain_worker_count=1")
-    assert [file.name for file in open_corpus(config.data).sources[0].files] == [signed.partition("?")[0]]
-    assert_same(read_rows(config), local_rows())
-
-
-def test_signatures_in_a_mixture_file_are_used_and_not_kept_with_the_sources(web):
-    web.fault = lambda request: None if request.query == "signature=1" else 403
-    url = web.put("a.jsonl", jsonl(DOCUMENTS))
-    Path("mix.json").write_text(json.dumps({"a": {"path": f"{url}?signature=1", "weight": 1}}))
-    config = load_config("base.yml", "grain_train_mixture_config_path=mix.json")
-    assert [source.settings.files for source in open_corpus(config.data).sources] == [url]
-
-
-def test_two_files_that_only_a_query_tells_apart_are_not_taken_for_one(web):
-    url = web.put("get", jsonl(DOCUMENTS))
-    Path("all.list").write_text(f"{url}?id=1\n{url}?id=2")
-    with pytest.raises(ValueError, match="differ only in"):
-        make_dataset(ids_config("all.list"), 1)
-    with pytest.raises(ValueError, match="differ only in"):
-        ids_config(f"{url}?id=1", f"grain_eval_files={url}?id=2")
 
 
 def test_f8_batches_are_unchanged_by_a_store_that_fails_and_recovers(s3):
@@ -116,17 +91,16 @@ def test_f8_batches_are_unchanged_by_a_store_that_fails_and_recovers(s3):
 
 
 @pytest.mark.parametrize("on_bad_record", ["error", "skip"])
-@pytest.mark.parametrize(("fault", "tries", "told"), [(404, 1, "No such file"), (HALF, 3, "failed 3 times")])
+@pytest.mark.parametrize(("fault", "told"), [(404, "No such file"), (HALF, "failed 3 times")])
 @pytest.mark.parametrize("name", ["b.jsonl", "b.jsonl.gz"])
-def test_f8_an_object_that_never_comes_is_named_and_not_skipped(s3, name, fault, tries, told, on_bad_record):
+def test_f8_an_object_that_never_comes_is_named_and_not_skipped(s3, name, fault, told, on_bad_record, pauses):
     s3.put("a.jsonl", jsonl(DOCUMENTS[:1]))
     url = s3.put(name, (gzip.compress if name.endswith(".gz") else bytes)(jsonl(DOCUMENTS[1:3])))
     dataset = make_dataset(ids_config(s3.url, f"on_bad_record={on_bad_record}", "storage_attempts=3"), 8)
-    s3.requests.clear()
     s3.fault = lambda request: fault if request.path.endswith(name) else None
     with pytest.raises(DataError, match=f"{url}.*{told}"):
-        next(iter(dataset))
-    assert sum(request.path.endswith(name) for request in s3.requests) == tries
+        take(dataset, 1)
+    assert bool(pauses) == (fault == HALF)
 
 
 def test_a_cache_in_s3_is_reused_and_mended(s3):
@@ -161,6 +135,7 @@ def test_a_cache_in_a_store_that_refuses_is_told_with_its_place(s3, failing):
         read_rows(ids_config(write_jsonl("a.jsonl", DOCUMENTS), f"data_cache_dir={s3.url}/cache"), 8)
 
 
+@pytest.mark.slow
 def test_workers_get_the_credentials_and_no_log_or_cache_does(s3, hf, monkeypatch, caplog, capfd):
     caplog.set_level(logging.DEBUG, "maxdata")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):

@@ -4,13 +4,14 @@ import base64
 import errno
 import random
 import ssl
+import subprocess
 import sys
 import traceback
 import urllib.parse
 
 import pytest
 
-from helpers import run
+from helpers import run, wait_until
 from maxdata.credentials import without_secrets
 from maxdata.storage import (
     Access,
@@ -118,6 +119,17 @@ def test_a_server_may_ask_for_a_pause_within_a_bound(web, pauses):
     web.fault = lambda request: (429, limits.pop(0), b"") if limits else None
     assert locate(web.put("a", b"abc")).read_bytes() == b"abc"
     assert pauses == pytest.approx([30, 70, 300], abs=1)
+
+
+def test_a_process_that_exits_does_not_wait_for_further_attempts(web):
+    web.fault = lambda request: (503, {"Retry-After": "2"}, b"")
+    script = (
+        "import concurrent.futures, sys; from maxdata.storage import describe;"
+        f"concurrent.futures.ThreadPoolExecutor().submit(describe, '{web.url}/a'); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE):
+        wait_until(lambda: web.requests)
+    assert len(web.requests) < Access().attempts
 
 
 def test_a_server_without_ranges_gives_the_right_bytes_and_a_notice(web, caplog):

@@ -1,11 +1,12 @@
 """Which failures of a store are tried again, how often, and how they are told."""
 
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be there first, to run after ours.
 import errno
 import os
 import random
 import re
+import threading
 from collections.abc import Callable
-from time import sleep
 from typing import TypeVar
 
 from maxdata.storage import access
@@ -16,6 +17,11 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 20.0
 _LONGEST_ASKED_PAUSE_SECONDS = 300  # The hub counts requests in windows of five minutes.
 _ERRNO_OF_STATUS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
 _PASSING_CLIENT_ERRORS = (408, 409, 429, 499)
+
+# Python waits for its thread pools before it exits, which in an outage would take all their attempts.
+_is_exiting = threading.Event()
+threading._register_atexit(_is_exiting.set)  # type: ignore[attr-defined]
+_pause = _is_exiting.wait
 
 
 class Refusal(Exception):
@@ -35,10 +41,10 @@ def retrying(url: str, request: Callable[[], _T]) -> _T:
             refusal, cause, asked = _refusal(error), _summary(error), _asked_pause(error)
         if refusal:  # Raised out here, so that no traceback shows the client's error, which may quote a signature.
             raise OSError(refusal.code, refusal.reason, url)
-        if attempt < attempts:
-            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS)
-            sleep(asked + pause * random.uniform(0.5, 1))
-    raise OSError(errno.EIO, f"the store failed {attempts} times (storage_attempts), the last with {cause}", url)
+        seconds = min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS)
+        if attempt < attempts and _pause(asked + seconds * random.uniform(0.5, 1)):
+            break
+    raise OSError(errno.EIO, f"the store failed {attempt} times (storage_attempts), the last with {cause}", url)
 
 
 def status_of(error: BaseException) -> int:

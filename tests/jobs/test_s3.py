@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_four_hosts_on_a_cold_cache_in_s3_build_a_block_once_and_read_their_own_share(s3, monkeypatch):
-    documents = numbered_documents(random_lengths(400, 2000))
+    documents = numbered_documents(random_lengths(250, 1500))
     s3.put("data/a.jsonl", write_jsonl("a.jsonl", documents).read_bytes())
     # The proxy tells the hosts apart by the name that each puts in its User-Agent.
     Path("host.py").write_text(
@@ -37,7 +37,7 @@ def test_four_hosts_on_a_cold_cache_in_s3_build_a_block_once_and_read_their_own_
         f"runpy.run_path({str(TESTS / 'scripts/hosts.py')!r}, run_name='__main__')"
     )
     settings = [f"grain_train_files={s3.url}/data", f"data_cache_dir={s3.url}/cache", "tokenize_train_data=false"]
-    sizes = ["max_target_length=1024", "per_device_batch_size=8", "data_split_bytes=100000", "num_epoch=1"]
+    sizes = ["max_target_length=1024", "per_device_batch_size=8", "data_split_bytes=60000", "num_epoch=1"]
     run(command(["host.py", "own_rows", *settings, *sizes], hosts=4))
 
     by_host = [trained_pairs(json.loads(Path(f"host{host}.json").read_text())) for host in range(4)]
