@@ -255,3 +255,11 @@ def test_f7_a_tfrecord_record_that_fails_its_checksum_is_named_or_skipped():
     with pytest.raises(DataError, match=r"a\.tfrecord, record 17: it does not match its checksum"):
         read_documents("a.tfrecord")
     assert read_documents("a.tfrecord", "on_bad_record=skip") == byte_ids(TEXTS[:17] + TEXTS[18:])
+
+
+def test_f7_the_hash_of_a_shard_larger_than_a_split_is_checked_before_any_of_it_is_used():
+    write_mds("data", TEXTS, per_shard=len(TEXTS), hashed=True)
+    assert read_documents("data", "data_split_bytes=200", "grain_file_type=mds") == byte_ids(TEXTS)
+    flip("data/shard.00000.mds", -1)
+    with pytest.raises(DataError, match=r"shard\.00000\.mds is damaged: it does not match the sha256 hash"):
+        read_documents("data", "data_split_bytes=200")

@@ -168,5 +168,8 @@ def _find_files(
     if not files:
         raise DataError(f"No file matches {source.files}\nSet {key} to a file, a folder or a glob.")
     if not any(file.size for file in files):
-        raise DataError(f"{source.files} has nothing to train on: it has 0 bytes.\nCheck the files, or leave it out.")
+        raise DataError(
+            f"{source.files} has nothing to train on: {join(root, files[0].name)} has 0 bytes, and no file has more.\n"
+            "Check the files, or leave this source out."
+        )
     return root, files

@@ -159,7 +159,7 @@ def _as_recorded(source: SourceFiles, record: Record, corpus: Corpus, changes: l
         now, path = found.pop(file.name, None), join(source.root, file.name)
         if now is None:
             changes.append(f"{path} is missing")
-        elif now.size != file.size or source.settings.format not in ("", file.format):
+        elif now.size != file.size or (source.settings.format and now.format != file.format):
             changes.append(f"{path} was {file.size} bytes of {file.format} and is now {now.size} of {now.format}")
     if found and not changes:
         logger.warning(f"{len(found)} files appeared after the run began and are left out, such as {min(found)}.")

@@ -4,7 +4,7 @@ from maxdata.data.formats.arrayrecord import ArrayRecord
 from maxdata.data.formats.base import File, Format, Part, ReadOptions
 from maxdata.data.formats.json_array import JsonArray
 from maxdata.data.formats.jsonl import JsonLines
-from maxdata.data.formats.mds import Mds
+from maxdata.data.formats.mds import HashedMds, Mds
 from maxdata.data.formats.megatron import Megatron
 from maxdata.data.formats.records import BadRecord, DamagedFile, IdsInPlace, Record
 from maxdata.data.formats.text import Text
@@ -16,6 +16,7 @@ _BUILT_IN = (
     ArrayRecord(),
     TfRecord(),
     Mds(),
+    HashedMds(),
     Megatron(),
     JsonLines(),
     JsonArray(),

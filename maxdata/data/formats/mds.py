@@ -14,7 +14,7 @@ from maxdata.data.formats.base import File, Format, Part
 from maxdata.data.formats.byte_ranges import read_range, read_spans
 from maxdata.data.formats.compression import decompressed
 from maxdata.data.formats.mds_columns import Columns
-from maxdata.data.formats.mds_index import STAMP_END, claim_shards
+from maxdata.data.formats.mds_index import HASHED, STAMP_END, claim_shards
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, DamagedFile, Record
 from maxdata.storage import Entry
 
@@ -54,6 +54,16 @@ class Mds(Format):
             return 0
         with part.open() as shard:
             return part.range_of(int(_numbers(shard, 0, 1)[0]))[0]
+
+
+class HashedMds(Mds):
+    """A raw shard whose index has a hash of it. Only the whole can be checked, so it is not cut into parts."""
+
+    name = HASHED
+    divisible = False
+
+    def claim(self, root: str, pattern: str, entries: dict[str, Entry]) -> list[File]:
+        return []
 
 
 def _numbers(shard: BinaryIO, start: int, stop: int) -> np.ndarray:

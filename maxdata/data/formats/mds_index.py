@@ -18,6 +18,7 @@ _SHARD_NAME = re.compile(r"(.*\.mds)(\.(?:zstd|gz|bz2|br|snappy))?", re.IGNORECA
 # A shard's stamp ends with what the index says of it: its size when decompressed, and perhaps a hash as it is stored.
 STAMP_END = re.compile(r" raw=(?P<raw_bytes>\d+)(?: (?P<algorithm>\w+)=(?P<digest>\w+))?$")
 
+HASHED = "mds-hashed"
 _INDEX = "index.json"
 _INDEX_START = re.compile(rb'\s*\{\s*("version"\s*:\s*\d+\s*,\s*)?"shards"\s*:')
 _HASHES = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
@@ -117,7 +118,8 @@ def _stored_copy(root: str, copies: list[_Copy], entries: dict[str, Entry]) -> F
                     f"{join(root, copy.name)} is damaged: it has {entry.size} bytes, "
                     f"but {index} says {copy.size!r:.20}. Copy it again."
                 )
-            return File(copy.name, entry.size, entry.stamp + copy.stamp_end, "mds", copy.is_compressed)
+            format = HASHED if copy.stamp_end.count("=") > 1 and not copy.is_compressed else "mds"
+            return File(copy.name, entry.size, entry.stamp + copy.stamp_end, format, copy.is_compressed)
     raise DataError(
         f"{join(root, copies[0].name)} is missing or out of reach, though {index} lists it.\n"
         "Copy it there, or name the shards that you have with a glob such as *.mds*."
