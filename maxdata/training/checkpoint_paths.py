@@ -1,24 +1,60 @@
 """Finds complete checkpoints, without importing Orbax."""
 
-from maxdata.errors import ConfigError
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Location, locate
+
+_COMMIT_FILE = "commit_success.txt"
+
+
+def can_hold_checkpoints(folder: Location) -> bool:
+    """Orbax takes any other address for a path on the disk."""
+    return isinstance(folder, Path) or folder.url.startswith("gs://")
 
 
 def find_checkpoint(key: str, given: str) -> Location:
     """Takes a step's folder or its `items`, or a run or `checkpoints` folder for the newest step."""
     path = locate(given)
-    for step in (
-        path,
-        path.parent if path.name == "items" else None,
-        newest_in(path),
-        newest_in(path / "checkpoints"),
-    ):
-        if step and (step / "progress").is_dir():
+    if not can_hold_checkpoints(path):
+        raise ConfigError(f"{key}: Orbax reads checkpoints from a disk or from gs://, not from {path}.\nCopy it there.")
+    with _looking_in(path):
+        step = path.parent if path.name == "items" else path
+        if (step / "progress").is_dir():
+            if not _is_complete(step):
+                raise ConfigError(f"{key}: the save of {step} was not finished.\nGive another step, or the run folder.")
             return step
+        for newest in map(newest_in, (path, path / "checkpoints")):
+            if newest and (newest / "progress").is_dir():
+                return newest
     raise ConfigError(f"{key}: there is no maxdata checkpoint at {path}.\nGive a path like RUN/checkpoints/100/items.")
 
 
 def newest_in(folder: Location) -> Location | None:
-    """Orbax gives a step's folder its bare number only when the save is complete."""
-    steps = [step.name for step in folder.iterdir() if step.name.isdecimal()] if folder.is_dir() else []
-    return folder / max(steps, key=int) if steps else None
+    with _looking_in(folder):
+        steps = [step for step in folder.iterdir() if step.name.isdecimal()] if folder.is_dir() else []
+        return next(filter(_is_complete, sorted(steps, key=lambda step: -int(step.name))), None)
+
+
+def _is_complete(step: Location) -> bool:
+    """Orbax writes the commit file last. Only on a disk does the folder have another name until then."""
+    is_committed = (step / _COMMIT_FILE).exists()
+    if not is_committed and isinstance(step, Path):  # Orbax would neither clean it up nor save over it.
+        raise DataError(
+            f"{step} has no {_COMMIT_FILE}, so it is an unfinished save from a bucket, or an unfinished copy.\n"
+            "Move it out of its folder to use the checkpoint before it."
+        )
+    return is_committed
+
+
+@contextlib.contextmanager
+def _looking_in(folder: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot look for checkpoints in {folder}: {error.strerror or error}.\n"
+            "Check the address, and that this account may list and read there."
+        ) from None

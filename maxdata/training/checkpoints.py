@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -12,12 +11,13 @@ from maxdata.config import CheckpointConfig
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Weights
+from maxdata.storage import Location
 from maxdata.training.optimizer import TrainState
 from maxdata.training.run_folder import Progress
 
 
 class Checkpoints:
-    def __init__(self, directory: Path, config: CheckpointConfig) -> None:
+    def __init__(self, directory: Location, config: CheckpointConfig) -> None:
         self._directory = directory
         # A failed save's traceback is logged for each array and at every level. It is told once, below.
         for name in ("absl", "asyncio"):
@@ -28,7 +28,7 @@ class Checkpoints:
             cleanup_tmp_directories=True,  # What a killed job left half written.
         )
         with self._telling_failures():
-            self._manager = ocp.CheckpointManager(directory, options=options)
+            self._manager = ocp.CheckpointManager(str(directory), options=options)
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the arrays are off the devices."""
@@ -61,21 +61,21 @@ class Checkpoints:
             ) from None
 
 
-def restore_state(checkpoint: Path, abstract: TrainState) -> TrainState:
+def restore_state(checkpoint: Location, abstract: TrainState) -> TrainState:
     return TrainState(**_restore(checkpoint, vars(abstract)))
 
 
-def restore_weights(checkpoint: Path, abstract: Weights) -> Weights:
+def restore_weights(checkpoint: Location, abstract: Weights) -> Weights:
     return dict(_restore(checkpoint, {"params": abstract})["params"])
 
 
-def _restore(checkpoint: Path, abstract: dict[str, Any]) -> Any:
+def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
     """Each host reads the shards that it needs, in the types and shardings of `abstract`."""
     restore_args = ocp.checkpoint_utils.construct_restore_args(abstract)
     try:
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
             arguments = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
-            return checkpointer.restore(checkpoint / "items", args=arguments)
+            return checkpointer.restore(str(checkpoint / "items"), args=arguments)
     except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
         raise DataError(
             f"Cannot restore the checkpoint {checkpoint}: {str(error)[:400]}\n"

@@ -1,17 +1,24 @@
 """Where metrics go: the log, metrics.jsonl, TensorBoard and a progress bar."""
 
 import abc
+import contextlib
 import json
-import mmap
 import os
+import socket
+import struct
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 from maxdata.config import RunConfig
 from maxdata.log import logger
-from maxdata.storage import writing
+from maxdata.storage import Location, locate, open_file, writing
+from maxdata.training.growing_files import is_plain_file, open_growing
 from maxdata.training.run_folder import RunFolder
+
+_TAIL_BYTES = 2**16
+_OLDEST_EVENT_SECONDS = 30
 
 _STEP_LINE = (
     "completed step: {step}, seconds: {perf/step_time_seconds:.3f}, "
@@ -38,7 +45,7 @@ class Sink(abc.ABC):
 
 
 def open_sinks(config: RunConfig, folder: RunFolder, steps: range) -> list[Sink]:
-    paths = dict.fromkeys([folder.metrics, *([Path(config.metrics_file)] if config.metrics_file else [])])
+    paths = dict.fromkeys([folder.metrics, *([locate(config.metrics_file)] if config.metrics_file else [])])
     sinks: list[Sink] = [LogLines(), *(JsonLines(path, config.run_name, steps.start) for path in paths)]
     if config.enable_tensorboard:
         sinks.append(TensorBoard(folder.tensorboard / config.run_name, steps.start, config.log_period))
@@ -53,65 +60,76 @@ class LogLines(Sink):
 
 
 class JsonLines(Sink):
-    def __init__(self, path: Path, run_name: str, first_step: int) -> None:
-        self._path, self._run_name = path, run_name
+    def __init__(self, path: Location, run_name: str, first_step: int) -> None:
+        self._run_name = run_name
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("ab", buffering=0)
-            self._is_own_file = path.is_file() and not path.is_relative_to("/dev")  # Not a pipe, nor /dev/stdout.
-            if self._is_own_file:
-                self._file.truncate(self._bytes_before(first_step))
+            self._file = open_growing(path, _bytes_before(path, first_step))
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
-        with writing(self._path):
-            self._file.write(json.dumps({"step": step, **metrics, "run_name": self._run_name}).encode() + b"\n")
+        self._file.append(json.dumps({"step": step, **metrics, "run_name": self._run_name}).encode() + b"\n")
 
     def flush(self) -> None:
-        if self._is_own_file:
-            with writing(self._path):
-                os.fsync(self._file.fileno())
+        self._file.flush()
 
     def close(self) -> None:
         self._file.close()
 
-    def _bytes_before(self, step: int) -> int:
-        """Steps after the checkpoint will run again, and a kill may have cut the last line. Reads from the end."""
-        if not step or not self._path.stat().st_size:
-            return 0
-        with self._path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            end = content.rfind(b"\n") + 1
-            while end:
-                start = content.rfind(b"\n", 0, end - 1) + 1
-                try:
-                    if json.loads(content[start:end])["step"] < step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    pass
-                end = start
-            return end
+
+def _bytes_before(path: Location, step: int) -> int:
+    """Steps after the checkpoint will run again, and a kill may have cut the last line. Reads from the end."""
+    if not step or not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
+        return 0
+    with open_file(str(path)) as file:
+        start = size = file.seek(0, os.SEEK_END)
+        while start:
+            start = file.seek(max(start - max(size - start, _TAIL_BYTES), 0))
+            *lines, cut_line = file.read().split(b"\n")
+            end = size - len(cut_line)
+            for line in reversed(lines[1:] if start else lines):
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    if json.loads(line)["step"] < step:
+                        return end
+                end -= len(line) + 1
+    return 0
 
 
 class TensorBoard(Sink):
-    def __init__(self, directory: Path, first_step: int, flush_period: int) -> None:
-        from tensorboardX import SummaryWriter
+    """Frames the events itself: tensorboardX's writer would upload the whole file again at every flush."""
 
-        with writing(directory):
-            # purge_step has TensorBoard drop the steps that an earlier launch wrote after its last checkpoint.
-            self._writer = SummaryWriter(str(directory), purge_step=first_step)
-        self._flush_period = flush_period
+    def __init__(self, directory: Location, first_step: int, flush_period: int) -> None:
+        self._file = open_growing(directory / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
+        self._flush_period, self._passed_on_at = flush_period, time.monotonic()
+        self._records = bytearray()
+        self._add(first_step, file_version="brain.Event:2")
+        # This has TensorBoard drop the steps that an earlier launch wrote after its last checkpoint.
+        self._add(first_step, session_log={"status": "START"})
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items():
-            if not isinstance(value, str):
-                self._writer.add_scalar(name, value, step)
-        if step % self._flush_period == 0:
-            self.flush()
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items() if not isinstance(value, str)]
+        self._add(step, summary={"value": values})
+        if step % self._flush_period == 0 or time.monotonic() > self._passed_on_at + _OLDEST_EVENT_SECONDS:
+            self._pass_on()
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._pass_on()
+        self._file.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        self._pass_on()
+        self._file.close()
+
+    def _add(self, step: int, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        event = Event(wall_time=time.time(), step=step, **fields).SerializeToString()
+        for piece in (struct.pack("<Q", len(event)), event):
+            self._records += piece + struct.pack("<I", masked_crc32c(piece))
+
+    def _pass_on(self) -> None:
+        records, self._records, self._passed_on_at = self._records, bytearray(), time.monotonic()
+        if records:
+            self._file.append(bytes(records))
 
 
 class ProgressBar(Sink):

@@ -1,0 +1,119 @@
+"""Files that only grow, on a disk or in an object store, where nothing can be appended."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+from maxdata.errors import DataError
+from maxdata.log import logger
+from maxdata.storage import Location, RemotePath, writing
+from maxdata.storage.clients import client_for
+
+_LEAST_JOINED_BYTES = 5 * 2**20  # S3 joins nothing smaller.
+_REWRITE_SECONDS = 1.0  # GCS takes one write to an object in this time.
+# A bucket may keep, and bill, each version that was replaced. So a larger object is replaced less often.
+_REPLACED_BYTES_PER_SECOND = 2**18
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5.0, 300.0
+
+
+def open_growing(path: Location, kept_bytes: int = 0) -> "GrowingFile | GrowingObject":
+    """Drops all but the first `kept_bytes`."""
+    with writing(path):
+        return GrowingFile(path, kept_bytes) if isinstance(path, Path) else GrowingObject(path, kept_bytes)
+
+
+def is_plain_file(path: Path) -> bool:
+    """Not a pipe, nor /dev/stdout."""
+    return path.is_file() and not path.is_relative_to("/dev")
+
+
+class GrowingFile:
+    def __init__(self, path: Path, kept_bytes: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._file = path, path.open("ab", buffering=0)
+        self._is_plain = is_plain_file(path)
+        if self._is_plain:
+            self._file.truncate(kept_bytes)
+
+    def append(self, content: bytes) -> None:
+        with writing(self._path):
+            self._file.write(content)
+
+    def flush(self) -> None:
+        if self._is_plain:
+            with writing(self._path):
+                os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class GrowingObject:
+    """Uploads in the background. The object always holds whole appends, in order, and each of them once."""
+
+    def __init__(self, path: RemotePath, kept_bytes: int) -> None:
+        self._path, self._size, self._written_at = path, kept_bytes, -_REWRITE_SECONDS
+        self._part = path.parent / f".{path.name}.part"
+        self._pending: list[bytes] = []
+        self._uploading, self._closed = threading.Lock(), threading.Event()
+        self._part.unlink(missing_ok=True)  # Of a launch that was killed.
+        if not kept_bytes or self._stored_size() != kept_bytes:
+            self._rewrite(b"")
+            self._written_at = time.monotonic()
+        threading.Thread(target=self._keep_fresh, name="uploader", daemon=True).start()
+
+    def append(self, content: bytes) -> None:
+        """Never waits for the store."""
+        self._pending.append(content)
+
+    def flush(self) -> None:
+        with self._uploading, writing(self._path):
+            if not self._pending:
+                return
+            time.sleep(max(self._written_at + _REWRITE_SECONDS - time.monotonic(), 0))
+            taken = self._pending[:]  # More may be appended meanwhile.
+            content = b"".join(taken)
+            if self._size >= _LEAST_JOINED_BYTES and self._join(content):
+                self._size += len(content)
+            else:
+                self._rewrite(content)
+            self._written_at = time.monotonic()
+            del self._pending[: len(taken)]
+
+    def close(self) -> None:
+        self._closed.set()
+        self.flush()
+
+    def _keep_fresh(self) -> None:
+        while not self._closed.wait(_pause_seconds(self._size)):
+            try:
+                self.flush()
+            except DataError as error:  # Nothing is lost yet. The flush before the next checkpoint decides.
+                logger.warning(f"{str(error).splitlines()[0]} It will be tried again.")
+
+    def _join(self, content: bytes) -> bool:
+        """Has the store do the appending. False if it cannot, or if a repeated request has appended twice."""
+        self._part.write_bytes(content)
+        with contextlib.suppress(Exception):  # Whatever the client has raised, the size tells what has happened.
+            client_for(self._path.url).merge(self._path.url, [self._path.url, self._part.url])
+        self._part.unlink(missing_ok=True)
+        return self._stored_size() == self._size + len(content)
+
+    def _rewrite(self, content: bytes) -> None:
+        kept = min(self._size, self._stored_size())
+        if kept < self._size:
+            logger.warning(f"{self._path} was deleted or cut while the run wrote to it.")
+        self._path.write_bytes(self._path.read_range(0, kept) + content)
+        self._size = kept + len(content)
+
+    def _stored_size(self) -> int:
+        try:
+            return self._path.describe().size
+        except FileNotFoundError:
+            return 0
+
+
+def _pause_seconds(size: int) -> float:
+    return min(max(size / _REPLACED_BYTES_PER_SECOND, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
