@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -19,9 +21,11 @@ from maxdata.training.run_folder import Progress
 class Checkpoints:
     def __init__(self, directory: Location, config: CheckpointConfig) -> None:
         self._directory = directory
-        # A failed save's traceback is logged for each array and at every level. It is told once, below.
-        for name in ("absl", "asyncio"):
-            logging.getLogger(name).addFilter(lambda record: not record.exc_info)
+        self._failure: BaseException | None = None
+        self._is_over = threading.Event()  # The latest save, whether it went well or not.
+        self._is_over.set()
+        for name in ("absl", "asyncio", "gcsfs"):
+            logging.getLogger(name).addFilter(self._catch_failure)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
@@ -36,29 +40,57 @@ class Checkpoints:
         items = ocp.args.Composite(
             items=ocp.args.PyTreeSave(vars(state)), progress=ocp.args.JsonSave(progress.to_document())
         )
+        self._wait()
         with self._telling_failures():
             self._manager.save(step, args=items, force=True)
         logger.info(f"Saving checkpoint {self._directory / str(step)}")
+        self._is_over.clear()
+        threading.Thread(target=self._await_save, name="save-watch", daemon=True).start()
 
     def check(self) -> None:
-        """Raises if the save in the background has failed."""
-        with self._telling_failures():
-            self._manager.check_for_errors()
+        """Raises if a save has failed."""
+        if isinstance(self._failure, RuntimeError):  # JAX's, and not the store's.
+            raise self._failure
+        if self._failure:
+            cause = str(self._failure).split(" [source locations")[0][:400]
+            remedy = "Make room there" if isinstance(self._directory, Path) else "Check every host's access to it"
+            raise DataError(
+                f"Cannot write a checkpoint in {self._directory}: {cause}\n"
+                f"{remedy}, then run again to resume from the last complete one."
+            ) from None
 
     def close(self) -> None:
         """Waits for the save in flight."""
+        self._wait()
         with self._telling_failures():
             self._manager.close()
+
+    def _wait(self) -> None:
+        if not self._failure:
+            self._is_over.wait()
+        self.check()
+
+    def _await_save(self) -> None:
+        try:
+            self._manager.wait_until_finished()
+        except Exception as error:
+            self._failure = self._failure or error
+        self._is_over.set()
+
+    def _catch_failure(self, record: logging.LogRecord) -> bool:
+        """Orbax logs a failure at once. If only this host had it, it is raised when the others have timed out."""
+        if record.exc_info and record.threadName == "async_save":
+            self._failure = self._failure or record.exc_info[1]
+            self._is_over.set()
+        return not record.exc_info  # The traceback comes for each array and at every level. It is told once.
 
     @contextlib.contextmanager
     def _telling_failures(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:  # TensorStore's failures are ValueErrors.
-            raise DataError(
-                f"Cannot write a checkpoint in {self._directory}: {str(error).split(' [source locations')[0][:400]}\n"
-                "Make room there, then run again to resume from the last complete one."
-            ) from None
+        except Exception as error:  # TensorStore, gcsfs and its HTTP library each have errors of their own.
+            self._failure = self._failure or error
+            self.check()
 
 
 def restore_state(checkpoint: Location, abstract: TrainState) -> TrainState:

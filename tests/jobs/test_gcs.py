@@ -12,16 +12,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from gcs_emulator import emulated_gcs
-from helpers import (
-    assert_same_run,
-    column,
-    metrics,
-    sentences,
-    train,
-    train_command,
-    wait_until,
-    write_jsonl,
-)
+from helpers import assert_same_run, column, sentences, train, train_command, wait_until, write_jsonl
 from maxdata import load_config
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import locate, publish
@@ -100,8 +91,11 @@ def test_j2_a_run_killed_in_a_save_resumes_on_other_hosts_and_is_branched(gcs):
         losses += [value.simple_value for value in event.summary.value if value.tag == "learning/loss"]
     assert losses == column(after, "learning/loss")
 
-    train(*settings, "base_output_directory=out", "metrics_file=", f"load_full_state_path={RUN}/checkpoints/6/items")
-    assert_same_run(metrics(), after[7:])
+    # The branch's own save is refused to one host only, and the other must not wait for it.
+    gcs.refuse = lambda call: call.action == "write" and "/ocdbt.process_1/" in call.url and 403
+    branch = ["run_name=branch", f"load_full_state_path={RUN}/checkpoints/6/items"]
+    assert train(*settings, *branch, hosts=2, status=2).stderr.count("Cannot write a checkpoint in gs://") == 2
+    assert_same_run(lines(gcs.files("gs://bucket/out/branch")["metrics.jsonl"]), after[7:])
 
 
 def write_checkpoints(run):
