@@ -10,6 +10,7 @@ from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.storage import Location, RemotePath, writing
 from maxdata.storage.clients import client_for
+from maxdata.storage.retries import retrying
 
 _LEAST_JOINED_BYTES = 5 * 2**20  # S3 joins nothing smaller.
 _REWRITE_SECONDS = 1.0  # GCS takes one write to an object in this time.
@@ -96,8 +97,9 @@ class GrowingObject:
     def _join(self, content: bytes) -> bool:
         """Has the store do the appending. False if it cannot, or if a repeated request has appended twice."""
         self._part.write_bytes(content)
-        with contextlib.suppress(Exception):  # Whatever the client has raised, the size tells what has happened.
-            client_for(self._path.url).merge(self._path.url, [self._path.url, self._part.url])
+        url, keys = self._path.url, [path.url.partition("://")[2] for path in (self._path, self._part)]
+        with contextlib.suppress(OSError):  # The size tells what has happened.
+            retrying(url, lambda: client_for(url).merge(url, keys))
         self._part.unlink(missing_ok=True)
         return self._stored_size() == self._size + len(content)
 

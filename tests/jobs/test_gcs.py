@@ -58,7 +58,7 @@ def test_j2_a_run_killed_in_a_save_resumes_on_other_hosts_and_is_branched(gcs):
     write_jsonl("a.jsonl", sentences(200))
     settings = ["grain_train_files=a.jsonl", "global_batch_size=8", "steps=8", "checkpoint_period=3"]
     settings += ["base_output_directory=gs://bucket/out", "max_num_checkpoints_to_keep=2", "enable_tensorboard=true"]
-    settings += ["metrics_file=gs://bucket/copy.jsonl", "save_checkpoint_on_start=false", "data_cache_dir=cache"]
+    settings += ["metrics_file=gs://bucket/copy.jsonl", "save_checkpoint_on_start=false"]
 
     def kill_before_the_commit(call):
         if call.action == "write" and call.url == f"{RUN}/checkpoints/6/commit_success.txt":
@@ -214,3 +214,11 @@ def test_a_join_that_is_refused_or_repeated_appends_once(gcs, large_log, fault):
     large_log.close()
     assert not statuses
     assert gcs.files(RUN) == {"log": bytes(5 * 2**20) + b"a"}
+
+
+def test_a_large_object_grows_in_s3_too(s3, monkeypatch, no_rate_limit):
+    log = open_growing(locate(s3.put("run/log", bytes(5 * 2**20))), 5 * 2**20)
+    monkeypatch.setattr(log, "_rewrite", lambda content: pytest.fail("it was uploaded again"))
+    log.append(b"a")
+    log.close()
+    assert s3.files("run") == {"log": bytes(5 * 2**20) + b"a"}
