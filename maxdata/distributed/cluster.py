@@ -21,6 +21,7 @@ _FOREVER_MS = 10**12
 _TIDY_UP_SECONDS = 3
 
 _rounds: collections.Counter[str] = collections.Counter()
+_last_acts: list[Callable[[], None]] = []
 
 
 class HostsOutOfStep(MaxdataError):
@@ -92,6 +93,11 @@ def failing_together() -> Iterator[None]:
     watcher.join()
 
 
+def before_forced_exit(act: Callable[[], None]) -> None:
+    """For what must be done even if the main thread never returns from a step that another host has left."""
+    _last_acts.append(act)
+
+
 def _announce(failure: list[Any] | None) -> None:
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # The first announcement stands.
         client().key_value_set(_FAILURE_KEY, json.dumps(failure))
@@ -106,6 +112,9 @@ def _await_failure(has_failed_too: threading.Event) -> None:
     try:
         with contextlib.suppress(OSError):  # Nobody may be reading any more.
             report_failure(f"Host {host} has stopped: {message}" if on_its_own else message, status)
+        for act in _last_acts if on_its_own else ():
+            with contextlib.suppress(Exception):
+                act()
         client().shutdown()  # Waits for all hosts. One that loses its coordinator before that aborts.
         time.sleep(0.2 if host_index() == 0 else 0)
     finally:

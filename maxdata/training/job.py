@@ -27,6 +27,7 @@ from maxdata.training.run_folder import Progress, RunFolder
 from maxdata.training.sinks import open_sinks
 from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
+from maxdata.training.store_check import check_store
 
 
 def train(config: Config) -> None:
@@ -35,6 +36,7 @@ def train(config: Config) -> None:
     with cluster.failing_together():
         mesh = create_mesh(config)
         log_to_terminal(jax.process_index())  # On a TPU pod the two numberings can differ.
+        check_store(config)
         folder = RunFolder(config.run.directory)
         start = plan_start(config, folder, mesh.size)
         if start.progress.steps_done >= start.steps:
@@ -93,6 +95,7 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
         sinks = open_sinks(config.run, folder, range(progress.steps_done, start.steps))
     for sink in sinks:
         resources.callback(sink.close)
+        cluster.before_forced_exit(sink.flush)
     length = config.batch.max_target_length
     recorder = Recorder(sinks, length / mesh.size, training_flops_per_token(config.model, length), progress.trained)
     return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
