@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from maxdata.data.formats.base import Format, Part
@@ -26,16 +26,20 @@ class LineFormat(Format):
     @abc.abstractmethod
     def parse(self, line: bytes) -> Record: ...
 
+    @staticmethod
+    def lines(part: Part) -> Iterator[bytes | None]:
+        return read_lines(part)
+
     def read(self, part: Part) -> Iterator[Record]:
-        return (TOO_LARGE if line is None else self.parse(line) for line in read_lines(part) if is_record(line))
+        return (TOO_LARGE if line is None else self.parse(line) for line in self.lines(part) if is_record(line))
 
     def records_before(self, part: Part) -> int:
-        return sum(_count_records(dataclasses.replace(part, index=index)) for index in range(part.index))
+        return sum(_count_records(self.lines, dataclasses.replace(part, index=index)) for index in range(part.index))
 
     def describe_record(self, part: Part, record: int) -> str:
         count = part.size // _LINE_COUNT_BYTES + 1 if part.count > 1 else 1
         parts = (dataclasses.replace(part, index=index, count=count) for index in range(count))
-        lines = itertools.chain.from_iterable(map(read_lines, parts))
+        lines = itertools.chain.from_iterable(map(self.lines, parts))
         numbers = (number for number, line in enumerate(lines, 1) if is_record(line))
         return f"record {record} (line {next(itertools.islice(numbers, record, None))})"
 
@@ -45,8 +49,8 @@ def is_record(line: bytes | None) -> bool:
 
 
 @functools.lru_cache(maxsize=2**16)
-def _count_records(part: Part) -> int:
-    return sum(map(is_record, read_lines(part)))
+def _count_records(lines: Callable[[Part], Iterator[bytes | None]], part: Part) -> int:
+    return sum(map(is_record, lines(part)))
 
 
 def read_lines(part: Part) -> Iterator[bytes | None]:
