@@ -122,14 +122,16 @@ def test_a_server_may_ask_for_a_pause_within_a_bound(web, pauses):
 
 
 def test_a_process_that_exits_does_not_wait_for_further_attempts(web):
-    web.fault = lambda request: (503, {"Retry-After": "2"}, b"")
+    web.fault = lambda request: (503, {"Retry-After": "1"}, b"")
     script = (
         "import concurrent.futures, sys; from maxdata.storage import describe;"
-        f"concurrent.futures.ThreadPoolExecutor().submit(describe, '{web.url}/a'); sys.stdin.read()"
+        f"task = concurrent.futures.ThreadPoolExecutor().submit(describe, '{web.url}/a');"
+        "task.add_done_callback(lambda task: print(task.exception())); sys.stdin.read()"
     )
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE):
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         wait_until(lambda: web.requests)
-    assert len(web.requests) < Access().attempts
+        told = process.communicate()[0].decode()
+    assert "the store failed" in told and f"{Access().attempts} times" not in told
 
 
 def test_a_server_without_ranges_gives_the_right_bytes_and_a_notice(web, caplog):
