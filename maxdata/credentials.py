@@ -9,6 +9,11 @@ _PASSWORD_WITH_SLASH = r"(?!arn:)[^/\s:;,@\[]+:(?!\d+(?:[/;,?]|$))[^@\s;]*"
 _WITH_USER = re.compile(rf"\b((?!hf:)[a-z][a-z0-9]+://)([^/?\s]*|{_PASSWORD_WITH_SLASH})@([^/\s;,?]*)", re.IGNORECASE)
 _WITH_QUERY = re.compile(rf"\b(https?://[^?\s;]*)\?(\S*?){_ADDRESS_END}", re.IGNORECASE)
 
+ALIKE = (
+    "Two addresses of {} differ only in their query or login, which maxdata keeps out of a file's name.\n"
+    "Give both the same, or download the files."
+)
+
 
 def without_secrets(text: str, found: dict[str, str] | None = None) -> str:
     """The text without the user, password and query of any address in it. These are added to `found`."""

@@ -23,7 +23,7 @@ from helpers import (
 from hub_server import TOKEN
 from maxdata import DataError, load_config, make_dataset
 from maxdata.data.corpus import open_corpus
-from s3_server import KEY, SECRET
+from s3_server import BUCKET, KEY, SECRET
 from web_servers import HALF, STALL
 
 pytestmark = pytest.mark.usefixtures("pauses")
@@ -51,7 +51,7 @@ def test_folders_and_globs_match_as_on_a_disk(store):
         store.put(f"data/{name}".replace("data/../", ""), content)
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).write_bytes(content)
-    for pattern in ["", "*.jsonl", "b[1].jsonl", "b[0-9].jsonl", "**/*.jsonl", "?/*", "y/.hidden/*"]:
+    for pattern in ["", "*.jsonl", "b[1].jsonl", "b[0-9].jsonl", "x[1]", "x[1]/*", "**/*.jsonl", "?/*", "y/.hidden/*"]:
         assert read_documents(f"{store.url}/data/{pattern}") == read_documents(f"data/{pattern}"), pattern
     for pattern in ["dat", "data/*.csv", "none/*"]:
         with pytest.raises(DataError, match="No file matches"):
@@ -70,6 +70,37 @@ def test_a_list_on_a_server_without_ranges_names_files_beside_it_and_elsewhere(w
     web.put("data/a b.jsonl", jsonl(texts[:30]))
     listed = web.put("data/all.list", f"a b.jsonl\n{s3.put('b.jsonl', jsonl(texts[30:]))}\n".encode())
     assert read_documents(listed, "data_split_bytes=500") == byte_ids(texts)
+
+
+def test_signatures_in_a_list_are_used_and_not_kept_with_the_names(s3):
+    s3.put("a.jsonl", jsonl(DOCUMENTS))
+    signed = s3.client.generate_presigned_url("get_object", {"Bucket": BUCKET, "Key": f"{s3.prefix}/a.jsonl"})
+    Path("all.list").write_text(signed)
+    config = ids_config("all.list", "num_epoch=1")
+    corpus = open_corpus(config.data)
+    assert [file.name for file in corpus.sources[0].files] == [signed.partition("?")[0]]
+    assert_same(read_rows(config), local_rows())
+    assert signed.partition("?")[2] in corpus.config.access.secrets.values()  # What workers are sent.
+
+
+def test_signatures_in_a_mixture_file_are_used_and_not_kept_with_the_sources(web):
+    web.fault = lambda request: None if request.query == "signature=1" else 403
+    url = web.put("a.jsonl", jsonl(DOCUMENTS))
+    Path("mix.json").write_text(json.dumps({"a": {"path": f"{url}?signature=1", "weight": 1}}))
+    config = load_config("base.yml", "grain_train_mixture_config_path=mix.json")
+    assert [source.settings.files for source in open_corpus(config.data).sources] == [url]
+
+
+def test_two_files_that_only_a_query_tells_apart_are_not_taken_for_one(web):
+    url = web.put("get", jsonl(DOCUMENTS))
+    Path("all.list").write_text(f"{url}?id=1\n{url}?id=2")
+    with pytest.raises(ValueError, match="differ only in"):
+        make_dataset(ids_config("all.list"), 1)
+    with pytest.raises(ValueError, match="differ only in"):
+        ids_config(f"{url}?id=1", f"grain_eval_files={url}?id=2")
+    Path("two.yml").write_text(json.dumps({"sources": [{"name": name, "files": f"{url}?id={name}"} for name in "ab"]}))
+    with pytest.raises(ValueError, match="differ only in"):
+        load_config("two.yml")
 
 
 def test_f8_batches_are_unchanged_by_a_store_that_fails_and_recovers(s3):

@@ -16,7 +16,7 @@ from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
 from maxdata.config.paths import resolve_paths
 from maxdata.config.schema import KEYS, SECTIONS, Config
 from maxdata.config.values import Raw, canonical, for_type, read_yaml, unquoted
-from maxdata.credentials import without_secrets
+from maxdata.credentials import ALIKE, without_secrets
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import Access, configure
@@ -115,7 +115,18 @@ def _collect(entries: Iterable[tuple[str, _Setting]]) -> Settings:
 def _without_secrets(raw: Raw, found: dict[str, str]) -> Raw:
     if isinstance(raw, dict):
         return {name: _without_secrets(value, found) for name, value in raw.items()}
-    return without_secrets(raw, found) if isinstance(raw, str) else [_without_secrets(item, found) for item in raw]
+    if not isinstance(raw, str):
+        return [_without_secrets(item, found) for item in raw]
+    own: dict[str, str] = {}
+    text = without_secrets(raw, own)
+    _add_secrets(own, found)
+    return text
+
+
+def _add_secrets(secrets: dict[str, str], found: dict[str, str]) -> None:
+    for address, secret in secrets.items():
+        if found.setdefault(address, secret) != secret:
+            raise ConfigError(ALIKE.format(address.rstrip("?")))
 
 
 def _read_model(settings: Settings, explicit: Settings) -> Settings:
@@ -161,7 +172,9 @@ def _validate(settings: Settings) -> Config:
     values["model_name"] = values.get("model_name") or "default"
     values["run_name"] = values.get("run_name") or os.environ.get("JOBSET_NAME") or values["model_name"]
     values["base_output_directory"] = values.get("base_output_directory") or KEYS["base_output_directory"].default
-    secrets = {address: secret for setting in settings.values() for address, secret in setting.secrets.items()}
+    secrets: dict[str, str] = {}
+    for setting in settings.values():
+        _add_secrets(setting.secrets, secrets)
     values["secrets"] = tuple(secrets.items())
     configure(Access(secrets=secrets))
     values |= _overruled_source_keys(values, settings)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
-from maxdata.storage import locate
+from maxdata.storage import keep_secrets, locate
 
 
 def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:
@@ -28,7 +28,8 @@ def read_mixture_file(key: str, path: str, resolve: Callable[[str], str]) -> tup
     try:
         entries = json.loads(locate(path).read_bytes())
         sources = tuple(
-            SourceConfig(name, resolve(entry["path"]), float(entry["weight"])) for name, entry in entries.items()
+            SourceConfig(name, resolve(keep_secrets(entry["path"])), float(entry["weight"]))
+            for name, entry in entries.items()
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(

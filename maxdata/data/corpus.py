@@ -18,7 +18,7 @@ from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
-from maxdata.storage import Location, configure, join, locate
+from maxdata.storage import Location, access, configure, join, locate
 
 Role = Literal["train", "eval"]
 
@@ -106,6 +106,8 @@ def open_corpus(
     own_folders = (config.data_cache_dir, *filter(None, [output_directory]))
     find = functools.partial(_find_files, config, role, own_folders, {} if revisions is None else revisions)
     listed = [(source, weights, *find(source)) for source, weights in weighted.items()]
+    # Lists and mixture files hold signed addresses too, and workers read neither.
+    config = config.model_copy(update={"secrets": tuple(access.current().secrets.items())})
     cookbook = Cookbook(config, role)
     sources = [
         SourceFiles(source, root, files, cookbook.recipe(source, files), weights)

@@ -82,7 +82,9 @@ def _match_remote(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list
     from fsspec.utils import glob_translate
 
     steps = pattern.split("/")
-    fixed = next((at for at, step in enumerate(steps) if at > 2 and glob.has_magic(step)), len(steps))
+    globs = (at for at, step in enumerate(steps) if at > 2 and glob.has_magic(step))
+    # As on a disk, a folder may have a name such as x[1].
+    fixed = next((at for at in globs if not RemotePath("/".join(steps[: at + 1])).is_dir()), len(steps))
     root, rest = "/".join(steps[:fixed]), "/".join(steps[fixed:])
     matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}" if rest else "").match
     excluded = tuple(f"{folder}/" for folder in own_folders if not f"{root}/".startswith(f"{folder}/"))

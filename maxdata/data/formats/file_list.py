@@ -3,10 +3,11 @@
 import os
 import re
 
+from maxdata.credentials import ALIKE
 from maxdata.data.formats.encodings import text_encoding
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import is_url, join, locate
+from maxdata.storage import is_url, join, keep_secrets, locate
 
 
 def is_list(name: str) -> bool:
@@ -16,6 +17,7 @@ def is_list(name: str) -> bool:
 def listed_names(root: str, lists: list[str]) -> dict[str, str]:
     """Each file's name relative to `root`, in the lists' order, with the place that names it."""
     names: dict[str, str] = {}
+    written: dict[str, str] = {}
     repeats = []
     for list_name in lists:
         path = join(root, list_name)
@@ -28,7 +30,10 @@ def listed_names(root: str, lists: list[str]) -> dict[str, str]:
         for number, line in enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1):
             if "\0" in line:
                 raise DataError(f"{path}, line {number} is not a file's name. Save the list as UTF-8 text.")
-            name = line if is_url(line) else os.path.normpath(os.path.join(os.path.dirname(list_name), line))
+            name = os.path.normpath(os.path.join(os.path.dirname(list_name), line))
+            name = keep_secrets(line) if is_url(line) else name
+            if is_url(line) and written.setdefault(name, line) != line:
+                raise DataError(f"{path}, line {number}: {ALIKE.format(name)}")
             if line and name in names:
                 repeats.append(f"{path}, line {number}")
             elif line:
