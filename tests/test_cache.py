@@ -12,6 +12,7 @@ import pytest
 
 from helpers import (
     assert_same,
+    column,
     command,
     compress,
     counted_builds,
@@ -21,9 +22,11 @@ from helpers import (
     numbered_documents,
     read_rows,
     run,
+    take,
     wait_until,
     write_jsonl,
 )
+from maxdata import make_dataset
 
 BLOCKS = Path("maxdata_output/data_cache/blocks")
 MIXTURE = "plain.jsonl,1;stream.jsonl.gz,1"
@@ -115,3 +118,19 @@ def test_a_disk_that_takes_no_more_is_named_and_keeps_no_half_block(subcommand):
     assert re.search(r"(?s)Cannot write .*/blocks/.*File too large.*data_cache_dir", process.stderr)
     assert "Traceback" not in process.stderr
     assert not [path for path in BLOCKS.rglob("*") if path.is_file()]
+
+
+def test_from_a_store_a_sole_reader_takes_whole_blocks_and_a_shard_its_own_pieces(s3):
+    write_jsonl("long.jsonl", numbered_documents([641] * 12))
+    settings = ["max_target_length=64", "data_split_bytes=20000", "num_epoch=1"]
+    expected = take(make_dataset(ids_config("long.jsonl", *settings), 4))
+    dataset = make_dataset(ids_config("long.jsonl", *settings, f"data_cache_dir={s3.url}/cache"), 4)
+    assert_same(take(dataset), expected)
+    blocks = s3.files("cache/blocks")
+    assert (
+        sum(request.method == "GET" and "/blocks/" in request.path for request in s3.requests) <= 12 * len(blocks) < 60
+    )
+    s3.requests.clear()
+    assert_same(column(take(dataset.shard(1, 4)), "inputs"), [batch["inputs"][1:2] for batch in expected])
+    read = sum(request.sent_bytes for request in s3.requests if "/blocks/" in request.path)
+    assert read < 1.5 * sum(map(len, blocks.values())) / 4

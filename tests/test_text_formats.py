@@ -176,7 +176,9 @@ def test_dots_lead_into_nested_fields():
 
 
 @pytest.mark.parametrize("is_compressed", [False, True])
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
 def test_f6_text_splits_the_same_however_it_was_saved(encoding, newline, is_compressed, monkeypatch):
     monkeypatch.setattr(encodings, "_READ_BYTES", 5)
     Path("a.txt").write_text("\n one\ntwo\n \t\n\n\nthree\n<end>\nfour<end><end>\n", encoding, newline=newline)

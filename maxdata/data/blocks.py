@@ -2,13 +2,16 @@
 
 Layout, little-endian: the prelude, a JSON header, the deflated index, one CRC-32 per page, then the tokens, unless
 they stay in the corpus. The prelude's CRC-32 covers all between itself and the tokens. Each document starts a page,
-and pages are checked as they are read, so a host touches little more than its own rows.
+and pages overlap by a token, as pieces do. They are checked as they are read, so a host touches little more than its
+own rows.
 """
 
+import contextlib
 import dataclasses
 import json
 import mmap
 import struct
+import tempfile
 import weakref
 import zlib
 from collections import Counter
@@ -19,12 +22,14 @@ from typing import NamedTuple
 import numpy as np
 
 from maxdata.storage import Location, RemotePath, read_ranges
+from maxdata.storage.clients import CONNECTIONS
 
 VERSION = 2  # Raise it when the same files and settings would give other bytes.
 
 _PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, index bytes, pages
 _MAGIC = b"MAXDATA" + bytes([VERSION])
-_PAGE_TOKENS, _REMOTE_PAGE_TOKENS = 4096, 128
+_PAGE_TOKENS, _REMOTE_PAGE_TOKENS = 4096, 64
+_PIECES_BEFORE_WHOLE = 8  # By then, requests have cost about as much as all of a block's bytes.
 
 Piece = Sequence[int]  # Document, first pair within it, number of pairs. It has one token more than pairs.
 
@@ -74,9 +79,9 @@ def encode_block(
     }
     view = stored.data
     pages = [
-        zlib.crc32(view[start : min(start + page_tokens, stop)])
+        zlib.crc32(view[start : min(start + page_tokens + 1, stop)])
         for stop, length in zip(np.cumsum(lengths).tolist(), lengths.tolist(), strict=True)
-        for start in range(stop - length, stop, page_tokens)
+        for start in range(stop - length, stop - 1, page_tokens)
     ]
     index[1:] = np.diff(index[1:], prepend=0)
     # With the bytes of like significance together, most of the index is runs of zeros.
@@ -90,6 +95,8 @@ def encode_block(
 
 class Block:
     """On a disk it is mapped, and stays readable if its file is deleted. In a store it is read by ranges."""
+
+    _starts: np.ndarray  # Of the documents, in tokens.
 
     def __init__(self, path: Location, corpus_file: Location) -> None:
         """`corpus_file` holds the tokens, if they were left in place."""
@@ -108,6 +115,7 @@ class Block:
             count = (len(content) - self._base) // self._dtype.itemsize
             self._tokens = np.frombuffer(content, self._dtype, count, self._base)
         self._fetched: dict[tuple[int, int], bytes | None] = {}
+        self._pieces_fetched = 0
 
     def read(self, document: int, offset: int, pairs: int) -> np.ndarray:
         page_tokens = self._page_tokens
@@ -119,16 +127,27 @@ class Block:
             if (start, stop) not in self._fetched:
                 fetch_pieces([(self, (document, offset, pairs))])
             tokens = np.frombuffer(self._fetched.pop((start, stop)) or b"", self._dtype)
-        for page, at in enumerate(range(0, stop - start, page_tokens), first_page):
-            if zlib.crc32(tokens[at : at + page_tokens].data) != self._page_crcs.item(page):
+        for page, at in enumerate(range(0, stop - start - 1, page_tokens), first_page):
+            if zlib.crc32(tokens[at : at + page_tokens + 1].data) != self._page_crcs.item(page):
                 raise DamagedBlock
         return tokens[offset % page_tokens : offset % page_tokens + pairs + 1]
 
     def _span(self, document: int, offset: int, pairs: int) -> tuple[int, int]:
         """The pages that hold a piece, in tokens."""
         start, last = self._starts.item(document), offset + pairs
-        stop = min(last - last % self._page_tokens + self._page_tokens, self.document_tokens.item(document))
+        stop = min(last + -last % self._page_tokens + 1, self.document_tokens.item(document))
         return start + offset - offset % self._page_tokens, start + stop
+
+    def _whole_span(self) -> tuple[int, int]:
+        return int(self._starts.min()), int((self._starts + self.document_tokens).max())
+
+    def _hold_whole(self, content: bytes) -> None:
+        """In a file without a name, whose pages the system can reclaim. Without room for it, ranges will do."""
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+            file.write(content)
+            file.flush()
+            self._tokens = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), self._dtype)
+            self._starts = self._starts - self._starts.min()
 
     def _read_front(self, path: Location, content: memoryview | None) -> int:
         def read(start: int, stop: int) -> bytes | memoryview:
@@ -150,7 +169,7 @@ class Block:
         lengths, _, _, starts = self._index()
         self.document_tokens = lengths.astype(np.int32)
         self._starts = starts.copy() if self._is_in_place else np.cumsum(lengths) - lengths
-        page_counts = -(-lengths // self._page_tokens)
+        page_counts = -((1 - lengths) // self._page_tokens)
         self._first_pages = (np.cumsum(page_counts) - page_counts).astype(np.int32)
         return _PRELUDE.size + len(front)
 
@@ -165,12 +184,25 @@ class Block:
         return index
 
 
-def fetch_pieces(pieces: Sequence[tuple[Block, Piece]]) -> None:
-    """Gets those that lie in a store all at once, ahead of `Block.read`."""
+def fetch_pieces(pieces: Sequence[tuple[Block, Piece]], reads_all_rows: bool = False) -> None:
+    """Gets those that lie in a store all at once, ahead of `Block.read`. A sole reader soon takes whole blocks."""
+    if reads_all_rows:
+        due = []
+        for block, _ in pieces:
+            block._pieces_fetched += 1
+            due += [block] if block._tokens is None and block._pieces_fetched == _PIECES_BEFORE_WHOLE else []
+        for some in (due[at : at + CONNECTIONS] for at in range(0, len(due), CONNECTIONS)):
+            for block, content in zip(some, _fetch([(block, block._whole_span()) for block in some]), strict=True):
+                if content:
+                    block._hold_whole(content)
     spans = [(block, block._span(*piece)) for block, piece in pieces if block._tokens is None]
-    ranges = [(block._origin, *(block._base + at * block._dtype.itemsize for at in span)) for block, span in spans]
-    for (block, span), content in zip(spans, read_ranges(ranges), strict=True):  # type: ignore[arg-type]
+    for (block, span), content in zip(spans, _fetch(spans), strict=True):
         block._fetched[span] = content
+
+
+def _fetch(spans: Sequence[tuple[Block, tuple[int, int]]]) -> list[bytes | None]:
+    ranges = [(block._origin, *(block._base + at * block._dtype.itemsize for at in span)) for block, span in spans]
+    return read_ranges(ranges)  # type: ignore[arg-type]
 
 
 def _map(path: Path) -> mmap.mmap:

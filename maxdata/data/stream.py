@@ -51,6 +51,7 @@ class Stream:
         threads = min(threads or usable_cores(), _MAX_BUILDER_THREADS)
         configure(config.access)  # This may be a worker.
         self._cache = BlockCache(config, turns or Turns(), threads)
+        self._reads_all_rows = turns is not None and turns.count == 1
         self._mixture = StagedMixture(corpus.stages)
         self._is_in_use = [any(source.weights) for source in corpus.sources]
         self._reads_by_ranges = self._cache.is_remote or any(is_url(source.root) for source in corpus.sources)
@@ -100,7 +101,7 @@ class Stream:
             for source in self.sources:
                 source.restore({row.block for row in rows if row and row.source is source})
             if self._reads_by_ranges:
-                fetch_pieces([piece for row in rows if row for piece in row.wanted()])
+                fetch_pieces([piece for row in rows if row for piece in row.wanted()], self._reads_all_rows)
             pieces = [row.pieces() if row else () for row in rows]
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.\nMend that, then run again.") from None

@@ -1,11 +1,12 @@
 """Plain text: a document per file, per line, or between blank lines or delimiters."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from maxdata.data.formats.base import Format, Part, ReadOptions
 from maxdata.data.formats.encodings import head_as_text, text_encoding, utf8_chunks
-from maxdata.data.formats.lines import LineFormat, is_record, split_chunks
+from maxdata.data.formats.lines import LineFormat, is_record, read_lines, split_chunks
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
 
 _BLANK_LINE = re.compile(rb"(?<=\n)[ \t]+(?=\n)")
@@ -39,8 +40,13 @@ class Text(Format):
 class _Lines(LineFormat):
     name = Text.name
 
+    @staticmethod
+    def lines(part: Part) -> Iterator[bytes | None]:
+        for line in read_lines(part):
+            yield from [None] if line is None else line.removesuffix(b"\r").split(b"\r")
+
     def parse(self, line: bytes) -> Record:
-        return _decode(line.removesuffix(b"\r"))
+        return _decode(line)
 
 
 class _Sections(Format):
@@ -56,13 +62,12 @@ class _Sections(Format):
 
 def _with_plain_line_ends(chunks: Iterable[bytes], empties_blank_lines: bool) -> Iterator[bytes]:
     held = b""  # White space, whose meaning depends on what follows.
-    for chunk in chunks:
-        content = (held + chunk).replace(b"\r\n", b"\n")
-        content = _BLANK_LINE.sub(b"", content) if empties_blank_lines else content
-        cut = max(len(content.rstrip()), len(content) - 4096)
-        held = content[cut:]
-        yield content[:cut]
-    yield held
+    for chunk in itertools.chain(chunks, [None]):
+        content = held + (chunk or b"")
+        cut = len(content) if chunk is None else max(len(content.rstrip()), len(content) - 4096)
+        cut -= chunk is not None and content[cut - 1 : cut] == b"\r"
+        content, held = content[:cut].replace(b"\r\n", b"\n").replace(b"\r", b"\n"), content[cut:]
+        yield _BLANK_LINE.sub(b"", content) if empties_blank_lines else content
 
 
 def _decode(content: bytes) -> Record:
