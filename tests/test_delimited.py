@@ -79,6 +79,10 @@ def test_a_cell_that_holds_a_columns_name_is_no_header():
     assert [record.kind for record in read('id,body\n1,"a\ntext\nb"\n2,c\n')] == ["missing_column"] * 2
 
 
+def test_a_name_may_differ_in_case_unless_one_is_exact():
+    assert read("ID,Text\n1,a\n") == read("Text,text\nb,a\n") == as_records("a")
+
+
 def test_a_repeated_name_matters_only_if_it_is_used():
     assert read("a,a,text\n1,2,b\n") == as_records("b")
     assert "several columns called 'text'" in read("text,text\na,b\n")[0].reason
@@ -140,7 +144,7 @@ def test_a_row_without_an_end_stops_the_file_after_the_sound_rows(rest, cause, m
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "no rows"),
+        (b"", "it is empty"),
         (gzip.compress(written([["text"], *zip(TEXTS)]).encode())[:-30], "gzip stream is cut short"),
         ("text\na\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
     ],

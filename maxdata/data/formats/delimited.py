@@ -43,7 +43,9 @@ class Csv(Format):
         layout = find_layout(*_read_head(part), self.usual_delimiter, part.options.columns)
         with part.open_stream() as stream:
             rows = _Rows(stream, layout).read()
-            _, names = next(rows, (0, BadRecord("it has no rows")))
+            _, names = next(rows, (0, None))
+            if names is None:
+                raise DamagedFile("it is empty, without even a header")
             if isinstance(names, BadRecord):
                 raise DamagedFile(f"its header cannot be read, because {names.reason}")
             header = _Header(names, part.options)
@@ -139,12 +141,14 @@ class _Header:
         self._places: dict[str, int] = {}
         self._fault: BadRecord | None = None
         for column in named if options.columns is None else options.columns:
-            if column not in named:
+            spell = str if column in named else str.casefold  # People type `Text`.
+            places = [place for place, name in enumerate(names) if spell(name) == spell(column)]
+            if not places:
                 self._fault = missing_column(column, named, options.columns_key)
-            elif named.count(column) > 1:
+            elif len(places) > 1:
                 self._fault = repeated_column(column)
             else:
-                self._places[column] = names.index(column)
+                self._places[column] = places[0]
 
     def is_repeated_in(self, cells: list[str]) -> bool:
         """As in files that were joined with `cat`."""

@@ -18,7 +18,8 @@ _MAX_JSON_BYTES = 2**24
 def claim_shards(root: str, entries: dict[str, Entry]) -> list[Entry]:
     """Takes all files of such folders out of `entries`."""
     for name in [name for name in entries if posixpath.basename(name) == _SPLITS]:
-        _keep_train_split(root, name, entries)
+        if name in entries:  # It may have lain in a split that is left out.
+            _keep_train_split(root, name, entries)
     shards = []
     for name in [name for name in entries if posixpath.basename(name) == _STATE]:
         shards += _claim_folder(root, name, entries)
@@ -28,7 +29,7 @@ def claim_shards(root: str, entries: dict[str, Entry]) -> list[Entry]:
 def _keep_train_split(root: str, name: str, entries: dict[str, Entry]) -> None:
     folder = name.removesuffix(_SPLITS)
     place = join(root, folder).rstrip("/")
-    splits = _read_field(root, entries.pop(name), "splits") if name in entries else ["train"]
+    splits = _read_field(root, entries.pop(name), "splits")
     if not isinstance(splits, list):
         raise DataError(f"{join(root, name)} is damaged: it lists no splits. Save or copy the dataset again.")
     others = ", ".join(str(split) for split in splits if split != "train")
@@ -54,7 +55,7 @@ def _claim_folder(root: str, state: str, entries: dict[str, Entry]) -> list[Entr
         raise DataError(
             f"{join(root, state)} is damaged: it lists no shards. Save or copy the dataset again."
         ) from None
-    shards = [entries.pop(name, None) or _describe_shard(root, state, name) for name in names]
+    shards = [entries.pop(name) if name in entries else _describe_shard(root, state, name) for name in names]
     for name in [name for name in entries if posixpath.dirname(name) == posixpath.dirname(state)]:
         del entries[name]
         if not _OWN_FILES.fullmatch(posixpath.basename(name)):

@@ -29,7 +29,7 @@ class Layout:
     line_end: str = "\n"
 
     def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
-        quoting = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.has_padding, strict=strict
         )
