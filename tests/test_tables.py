@@ -241,3 +241,15 @@ def test_a_saved_folder_that_is_not_whole_is_refused(name, content, message):
     path.unlink() if content is None else path.write_text(content)
     with pytest.raises(DataError, match=message):
         read_documents("saved")
+
+
+def test_tables_in_an_object_store(s3):
+    for format in ("parquet", "arrow"):
+        table = {"image": [np.random.default_rng(n).bytes(50_000) for n in range(40)], "text": TEXTS}
+        s3.put(f"corpus/a.{format}", write(format, table, 20).read_bytes())
+    for path in SAVED.rglob("*.*"):
+        s3.put(f"corpus/saved/{path.relative_to(SAVED)}", path.read_bytes())
+    assert sorted(read_documents(f"{s3.url}/corpus", "data_split_bytes=500000")) == sorted(
+        byte_ids(TEXTS * 2 + TEXTS[:12])
+    )
+    assert sum(request.sent_bytes for request in s3.requests) < 10**6  # Of 4 MB.
