@@ -1,11 +1,14 @@
 """The file formats. Names and contents are tried in this order, so the most tolerant format comes last."""
 
 from maxdata.data.formats.arrayrecord import ArrayRecord
+from maxdata.data.formats.arrow import Arrow, ArrowStream
 from maxdata.data.formats.base import File, Format, Part, ReadOptions
+from maxdata.data.formats.delimited import Csv, Tsv
 from maxdata.data.formats.json_array import JsonArray
 from maxdata.data.formats.jsonl import JsonLines
 from maxdata.data.formats.mds import HashedMds, Mds
 from maxdata.data.formats.megatron import Megatron
+from maxdata.data.formats.parquet import Parquet
 from maxdata.data.formats.records import BadRecord, DamagedFile, IdsInPlace, Record
 from maxdata.data.formats.text import Text
 from maxdata.data.formats.tfrecord import TfRecord
@@ -14,6 +17,11 @@ __all__ = ["FORMATS", "BadRecord", "DamagedFile", "File", "Format", "IdsInPlace"
 
 _BUILT_IN = (
     ArrayRecord(),
+    Parquet(),
+    Arrow(),
+    ArrowStream(),
+    Csv(),
+    Tsv(),
     TfRecord(),
     Mds(),
     HashedMds(),
