@@ -5,7 +5,7 @@ import re
 # In a mixture string, an address ends before `,weight` or `;`, unless more of a query follows.
 _ADDRESS_END = r"(?=,\s*[\d.eE+-]+\s*(?:;|$)|;(?![\w%*-]+[=&])|\s|$)"
 # AWS's secret keys hold slashes, and people paste them as they are. Neither a port nor an ARN starts a password.
-_PASSWORD_WITH_SLASH = r"(?!arn:)[^/\s:;,@\[]+:(?!\d+(?:[/;,?]|$))[^@\s;]*"
+_PASSWORD_WITH_SLASH = r"(?!arn:)(?:(?<=s3://)[^/\s:;,@]+:|[^/\s:;,@\[]+:(?!\d+(?:[/;,?]|$)))[^@\s;]*"
 _WITH_USER = re.compile(rf"\b((?!hf:)[a-z][a-z0-9]+://)([^/?\s]*|{_PASSWORD_WITH_SLASH})@([^/\s;,?]*)", re.IGNORECASE)
 _WITH_QUERY = re.compile(rf"\b(https?://[^?\s;]*)\?(\S*?){_ADDRESS_END}", re.IGNORECASE)
 

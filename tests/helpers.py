@@ -264,6 +264,7 @@ def finish_builds():
 
 def counted_builds(monkeypatch):
     """For a fixture: the first part of each chunk that gets built."""
+    finish_builds()  # Of earlier tests.
     built, build = [], Recipe.build
 
     def counting(recipe, chunk, **options):

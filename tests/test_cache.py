@@ -1,7 +1,9 @@
 """`maxdata prepare`, `maxdata cache`, the cap, and a disk that takes no more."""
 
+import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -27,6 +29,9 @@ from helpers import (
     write_jsonl,
 )
 from maxdata import make_dataset
+from maxdata.data.cache import Turns
+from maxdata.data.corpus import open_corpus
+from maxdata.data.stream import Stream
 
 BLOCKS = Path("maxdata_output/data_cache/blocks")
 MIXTURE = "plain.jsonl,1;stream.jsonl.gz,1"
@@ -39,6 +44,11 @@ builds = pytest.fixture(counted_builds)
 def _corpus(_own_working_directory):
     write_jsonl("plain.jsonl", numbered_documents([17] * 100))
     compress(write_jsonl("stream.jsonl", numbered_documents([17] * 100)))
+
+
+def heeds_ctrl_c():
+    """A shell has what it starts in the background ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def sizes():
@@ -69,7 +79,7 @@ def test_prepare_names_a_bad_record_or_counts_it(capsys):
 def test_j1_an_interrupted_prepare_leaves_no_worker_and_goes_on_where_it_was(number):
     compress(write_jsonl("stream.jsonl", [[1] * 125] * 3000))
     argv = [sys.executable, "-m", "maxdata", "prepare", *SETTINGS]
-    process = subprocess.Popen(argv, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, preexec_fn=heeds_ctrl_c)
     wait_until(lambda: len(sizes()) > 50)
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)
@@ -134,3 +144,26 @@ def test_from_a_store_a_sole_reader_takes_whole_blocks_and_a_shard_its_own_piece
     assert_same(column(take(dataset.shard(1, 4)), "inputs"), [batch["inputs"][1:2] for batch in expected])
     read = sum(request.sent_bytes for request in s3.requests if "/blocks/" in request.path)
     assert read < 1.5 * sum(map(len, blocks.values())) / 4
+
+
+def test_blocks_that_were_lost_are_built_ahead_and_by_turns(builds):
+    corpus = open_corpus(ids_config("plain.jsonl", "shuffle_window_tokens=640", "data_cache_max_bytes=1GB").data)
+    read_rows(ids_config("plain.jsonl", "shuffle_window_tokens=640"), 100)
+    finish_builds()
+    shutil.rmtree(BLOCKS)
+    by_host = []
+    for host in range(2):
+        builds.clear()
+        with contextlib.closing(Stream(corpus, Turns(host, 2))) as stream:
+            for rows in (101, 130):
+                stream.look_ahead(stream.position(rows))
+            wait_until(lambda: builds)
+        finish_builds()
+        by_host.append({part.index % 2 for part in builds})
+    assert by_host == [{0}, {1}]
+
+
+def test_prepare_refuses_what_training_would(capsys):
+    write_jsonl("plain.jsonl", [[]])
+    maxdata("prepare", *SETTINGS, status=2)
+    assert "plain.jsonl has nothing to train on" in capsys.readouterr().err

@@ -153,3 +153,28 @@ def test_a_row_without_an_end_stops_the_file_after_the_sound_rows(rest, cause, m
 def test_f7_a_damaged_csv_file(content, cause):
     with pytest.raises(DamagedFile, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["Text\na, b\nc, d\n", ',Text\n0,"a, b"\n1,"c, d"\n', 'Export of 1 May, 2024\nId,Text\n1,"a, b"\n2,"c, d"\n'],
+)
+def test_a_header_is_found_in_any_case_and_also_for_a_transform(content):
+    assert read(content) == as_records(["a, b", "c, d"])
+    assert [record["Text"] for record in read(content, columns=None, expected_columns=("text",))] == ["a, b", "c, d"]
+
+
+def test_the_columns_beside_an_unnamed_index_are_listed():
+    assert "Its columns are 'body'" in read(",body\n0,a\n1,b\n")[0].reason
+
+
+@pytest.mark.parametrize(
+    ("texts", "unquoted"),
+    [(['"Stop.', "middle", 'The end."'], ["Stop.\n1\tmiddle\n1\tThe end."]), (["a", '"Title"'], ["a", "Title"])],
+)
+def test_quotes_that_may_be_text_in_a_tsv_need_a_setting(texts, unquoted):
+    Path("a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    with pytest.raises(DataError, match=r"(?s)a\.tsv, line \d: .*Set tsv_quoting=false"):
+        read_documents("a.tsv", "on_bad_record=skip")
+    assert read_documents("a.tsv", "tsv_quoting=false") == byte_ids(texts)
+    assert read_documents("a.tsv", "tsv_quoting=true") == byte_ids(unquoted)

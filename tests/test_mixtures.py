@@ -182,7 +182,12 @@ def test_a_held_out_share_has_no_document_of_the_other_side_whatever_the_seed_or
         config = load_config(
             "base.yml", f"grain_train_files={files}", "held_out_fraction=0.1", "packing=false", *overrides
         )
-        rows = np.concatenate([batch["targets"] for batch in take(BatchDataset(open_corpus(config.data, "eval"), 1))])
+        rows = np.concatenate(
+            [
+                batch["targets"]
+                for batch in take(BatchDataset(open_corpus(config.data, "eval", training=open_corpus(config.data)), 1))
+            ]
+        )
         return [bytes(row[: row.index(257)]).decode() for row in rows.tolist()]
 
     held_out = evaluated("a.jsonl")
@@ -255,3 +260,47 @@ def test_a_run_of_version_1_goes_on_past_its_empty_files():
         kept, manifest = Manifest.read(Path("manifest.json")).hold(corpus, "manifest")
         assert trained_pairs(take(BatchDataset(kept, 1), 1)[0]) == [(1, 2)]
         manifest.write(Path("manifest.json"))
+
+
+def test_other_files_are_not_taken_for_a_source_because_their_names_and_sizes_agree(manifest):
+    shutil.copytree("b", "twin")
+    assert held(manifest, "", "sources=[{name: twin, files: twin}]")[1:] == [("b/*", "b", 0), ("twin", "twin", 1)]
+    assert held(manifest, "a/*,1;b/*,0;twin/*,1")[1:] == [("b/*", "b", 0), ("twin/*", "twin", 1)]
+    write_jsonl("b/more.jsonl", [[1, 2]])
+    assert held(manifest, "", "sources=[{name: grown, files: b}]")[1:] == [("b/*", "b", 0), ("grown", "b", 1)]
+
+
+def test_what_was_trained_on_cannot_be_held_out_under_another_name(manifest):
+    with pytest.raises(DataError, match=r"b2 would hold out documents that the run may have trained on, as b/\*"):
+        held(manifest, "", "sources=[{name: b2, files: b, held_out_fraction: 0.5}]")
+
+
+def test_a_held_out_share_is_drawn_from_many_files_but_from_none_that_the_run_leaves_out():
+    for topic in range(12):
+        write_jsonl(f"data/{topic}.jsonl", [[topic, n, *[0] * 15] for n in range(100)])
+    config = ids_config("data", "held_out_fraction=0.2", "data_split_bytes=7000")
+    manifest = Manifest.of(open_corpus(config.data))
+    Path("data/new.jsonl").write_text('{"text": [half')
+    training, _ = manifest.hold(open_corpus(config.data), "manifest")
+    (batch,) = take(BatchDataset(open_corpus(config.data, "eval", training=training), 24), 1)
+    assert len(set(batch["inputs"][:, 0].tolist())) > 6
+
+
+def test_a_ramp_is_as_far_along_as_the_rows_trained_on_make_it():
+    ramp = ["enable_rampup_batch_size=true", "global_batch_size_start=4", "global_rampup_samples=48"]
+    history = plan(History(), 0, 0, 1, *ramp, "global_batch_size=16")
+    for step, sizes in {9: [8, 8, 8], 6: [4, 4, 4, 4, 8]}.items():
+        changed = plan(history, step, history.rows_of_step(step).start, 1, *ramp, "global_batch_size=8")
+        assert [len(changed.rows_of_step(step + later)) for later in range(len(sizes))] == sizes
+        assert plan(changed, step + 2, changed.rows_of_step(step + 2).start, 1, *ramp, "global_batch_size=8") == changed
+
+
+def test_a_stage_that_began_early_keeps_its_past_when_its_weights_change():
+    data = ids_config("a,1;b,0;c,0", "mixture_stages=[{step: 100, weights: {b: 1}}]").data
+    history = plan(History(), 0, 0, 1).with_weights([], [[1, 0, 0], [0, 1, 1]], data)
+    limits = [10, None, None]
+    assert history.with_weights([10, 5, 5], [[1, 0, 0], [0, 1, 1]], data) == history
+    changed = history.with_weights([10, 5, 5], [[1, 0, 0], [0, 3, 1]], data)
+    before, after = (StagedMixture(each.stages).sources_of(0, 28, limits) for each in (history, changed))
+    assert (after[:20], Counter(after[20:])) == (before[:20], {1: 6, 2: 2})
+    assert changed.with_weights([10, 11, 7], [[1, 0, 0], [0, 3, 1]], data) == changed

@@ -1,11 +1,13 @@
 """Files that can only be read front to back."""
 
 import contextlib
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from helpers import (
@@ -20,10 +22,11 @@ from helpers import (
     write_jsonl,
 )
 from maxdata import DataError, make_dataset
-from maxdata.data import builder, cache, lanes, windows
+from maxdata.data import builder, cache, lanes, source, windows
 from maxdata.data.corpus import open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.digest import digest_lanes, format_digest
+from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
 from maxdata.training.run_folder import RunFolder
 
@@ -105,7 +108,8 @@ def test_streams_are_interleaved_and_later_epochs_are_not_bound_to_their_order(m
 
 
 @pytest.mark.parametrize("step", [11, 45])
-def test_s7_without_its_cache_a_resume_rereads_a_stream_once_and_builds_one_window(builds, openings, step):
+def test_s7_without_its_cache_a_resume_rereads_a_stream_once_and_builds_one_window(builds, openings, step, monkeypatch):
+    monkeypatch.setattr(source, "_LOOK_AHEAD_PACE", 0)
     write_streams(2, 300)
     config = ids_config("data", "data_split_bytes=800", "shuffle_window_tokens=1600")
     corpus = RunFolder(Path("run")).with_ledgers(open_corpus(config.data))
@@ -158,3 +162,22 @@ def test_a_global_shuffle_reaches_the_whole_of_one_stream_at_once():
         :, 0
     ]
     assert set(firsts // (17 * 100)) == set(range(5))
+
+
+def test_long_streams_among_many_short_ones_stay_open(openings, monkeypatch):
+    monkeypatch.setattr(lanes, "LANES", 8)
+    monkeypatch.setattr(builder, "_MOST_IDLE_CURSORS", 30)
+    for index in range(100):
+        records = [{"text": [index] * 17}] * (200 if index % 50 == 0 else 4)
+        Path(f"{index}.json").write_text(json.dumps(records))
+    read_rows(ids_config("*.json", "data_split_bytes=300", "num_epoch=1"))
+    assert len(openings) == 100
+
+
+def test_a_parquet_file_has_no_more_parts_than_row_groups_and_a_notice_if_those_are_few(caplog):
+    documents = numbered_documents([17] * 2000)
+    pyarrow.parquet.write_table(pyarrow.table({"text": documents}), "a.parquet", row_group_size=1000)
+    corpus = open_corpus(ids_config("a.parquet").data)
+    assert len(corpus.sources[0].splits(corpus.config)) == 2
+    assert "has only 2 group(s) of rows" in caplog.text
+    assert Manifest.of(corpus).hold(corpus, "manifest")[0].sources[0].files == corpus.sources[0].files

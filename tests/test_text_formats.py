@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -109,9 +110,9 @@ def test_among_many_files_names_are_trusted_but_no_content_is_misread():
 def test_a_decompression_bomb_is_refused_in_bounded_memory(name, start, byte):
     Path(f"{name}.zst").write_bytes(zstd.compress(start) + zstd.compress(byte * 2**26) * 2**10)  # 64 GiB
     program = (
-        "import resource, sys, maxdata.cli\n"
+        "import maxdata.cli\n"
         f"try: maxdata.cli.main(['inspect', 'grain_train_files={name}.zst', 'global_batch_size=1', '--json'])\n"
-        "finally: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        "finally: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     process = run([sys.executable, "-c", program], status=2)
     assert f"{name}.zst" in process.stderr
@@ -239,3 +240,46 @@ def test_f5_each_kind_of_skipped_record_is_counted():
     (account,) = accounts(load_config("base.yml", "grain_train_files=a.jsonl", "on_bad_record=skip"), [1])
     assert account["skipped_records"] == {"empty": 1, "wrong_type": 2, "missing_column": 1, "unreadable": 1}
     assert (account["documents"], account["tokens"]) == (2, 6)
+
+
+def test_one_record_of_an_array_that_is_not_utf8_spoils_no_other():
+    Path("a.json").write_bytes(b'[{"text": "a\tb"}, {"text": "caf\xe9"}, {"text": "c"}]')
+    assert read_documents("a.json", "on_bad_record=skip") == byte_ids(["a\tb", "c"])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    "line", ['["question", "answer"]', '[{"text": "a"}, {"text": "b"}]', f'[{{"text": "{"a" * 5000}"}}]'], ids=len
+)
+def test_lines_of_arrays_are_not_flattened(name, line):
+    Path(name).write_text(f"{line}\n{line}\n")
+    with pytest.raises(DataError, match=r"not an object|more follows its array"):
+        read_documents(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt.gz", "<html>403 Forbidden</html>", "its name says that it is compressed, but it starts with b'<html>"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+    ],
+)
+def test_a_failed_download_is_not_taken_for_data(name, content, cause):
+    Path(name).write_text(content)
+    with pytest.raises(DataError, match=cause):
+        read_documents(name)
+
+
+def test_strays_in_a_folder_are_left_out_or_pointed_out(caplog):
+    for name in ("train.jsonl", "test.jsonl", "_temporary/0/train.jsonl", "_committed_12"):
+        write_jsonl(f"data/{name}", [name])
+    Path("data/SHA256SUMS").write_text("sums")
+    assert read_documents("data") == byte_ids(["sums", "test.jsonl", "train.jsonl"])
+    assert re.search(r"2 jsonl, 1 text, such as .*SHA256SUMS", caplog.text)
+    assert "test.jsonl is named like evaluation data" in caplog.text
+    assert read_documents("", "dataset_type=hf", "hf_path=json", "hf_data_dir=data") == byte_ids(["train.jsonl"])
+
+
+def test_skipping_every_record_still_lists_the_columns():
+    with pytest.raises(DataError, match=r"(?s)Its columns are 'body'.*nothing to train on"):
+        read_documents(write_jsonl("a.jsonl", ["a"], "body"), "on_bad_record=skip")

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     corpora = [follow_run(config)[0]]
     if config.evaluation.eval_interval > 0:
         revisions = RunFolder(config.run.directory).read_revisions()
-        corpora.append(open_corpus(config.data, "eval", config.run.base_output_directory, revisions))
+        corpora.append(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpora[0]))
     preparation = Preparation(corpora, *arguments.shard)
     built = found = size = tokens = 0
     columns = progress.BarColumn(), progress.DownloadColumn(), "{task.description}", progress.TimeRemainingColumn()

@@ -38,6 +38,8 @@ def _check_mixture(data: DataConfig) -> None:
         raise ConfigError("sources: no source has a weight above 0.")
     for name in (name for stage in data.mixture_stages for name in stage.weights if name not in names):
         raise ConfigError(f"mixture_stages names {name}, which is no source. The sources are {', '.join(names)}.")
+    if data.num_epoch and data.mixture_stages:
+        logger.warning("With mixture_stages, the run ends when the last stage's sources do. Others may not finish.")
     if data.enable_global_shuffle and not data.enable_data_shuffling:
         raise ConfigError("enable_global_shuffle needs enable_data_shuffling=true.")
 

@@ -1,5 +1,6 @@
 """MaxText's `hf_*` keys as sources."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 
@@ -23,7 +24,8 @@ def hub_sources(keys: Mapping[str, str], role: str, resolve: Callable[[str], str
         if not pattern and not folder:
             raise ConfigError(f"hf_path={path} names a format, so hf_{role}_files must name the files.")
         files = resolve(join(folder, pattern) if pattern else folder)
-        return (SourceConfig(os.path.basename(files), files, text_split="line" if path == "text" else None),)
+        source = SourceConfig(os.path.basename(files), files, hf_split=None if pattern else split)
+        return (dataclasses.replace(source, text_split="line") if path == "text" else source,)
     root = path if is_url(path) else resolve(path) if os.path.isdir(resolve(path)) else f"hf://datasets/{path}"
     files = "/".join(filter(None, [root, folder.strip("/"), pattern]))
     name = os.path.basename(path.rstrip("/"))

@@ -21,6 +21,7 @@ DEFAULT_KEYS = {
     "format": "grain_file_type",
     "text_split": "text_split",
     "text_delimiter": "text_delimiter",
+    "tsv_quoting": "tsv_quoting",
     "document_separator_id": "document_separator_id",
     "token_dtype": "token_dtype",
     "held_out_fraction": "held_out_fraction",
@@ -40,6 +41,7 @@ class SourceConfig:
     format: str | None = None
     text_split: TextSplit | None = None
     text_delimiter: str | None = None
+    tsv_quoting: bool | None = None
     document_separator_id: TokenId | None = None
     token_dtype: TokenType | None = None
     held_out_fraction: HeldOutShare | None = None

@@ -217,6 +217,7 @@ class DataConfig(_Rows):
     grain_file_type: str = key("A format's name, such as `jsonl`. Unset: told by name and content.", "")
     text_split: TextSplit = key("A text file's documents: `file`, `line` or `blank_line`.", "file")
     text_delimiter: str = key("Text files' documents end at this string instead.", "")
+    tsv_quoting: bool | None = key("Whether tab-separated cells may be in quotes. Unset: told by content.", None)
     document_separator_id: TokenId | None = key("In records of ids, a document ends after each such id.", None)
     token_dtype: TokenType = key("The type of ids that are stored as raw bytes.", "int64")
     record_transform: str = key("The name of a registered function that each record goes through.", "")
@@ -266,7 +267,7 @@ class DataConfig(_Rows):
     def _are_ranges(cls, ranges: tuple[str, ...]) -> tuple[str, ...]:
         for text in ranges:
             if not re.fullmatch(r"[0-9]+:[0-9]+", text) or not range(*map(int, text.split(":"))):
-                raise ValueError(f"{text!r} is not a range A:B with A below B, such as 4100:4200")
+                raise ValueError(f"{text!r} is not a range A:B with A below B, such as 4100:4200 or [10:20,50:60]")
         return ranges
 
     @model_validator(mode="after")

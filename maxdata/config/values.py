@@ -44,8 +44,9 @@ def read_yaml(path: Path) -> list[tuple[str, Raw, int]]:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {str(error).replace('<unicode string>', path.name)}") from None
+    except yaml.YAMLError as error:  # Without the lines that it quotes, which may hold credentials.
+        told = re.sub(r'"<unicode string>", |:\n    .*\n +\^', "", str(error))
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(told.split())}.") from None
     except RecursionError:
         raise ConfigError(f"{path} nests or repeats its values too deeply.") from None
 

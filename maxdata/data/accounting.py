@@ -62,15 +62,17 @@ def take_account(corpus: Corpus, position: Position, trained: Trained | None = N
     return accounts
 
 
-def describe_accounts(accounts: Sequence[Account], kind: str = "Source") -> list[str]:
+def describe_accounts(accounts: Sequence[Account], kind: str = "Source", counts_all: bool = True) -> list[str]:
     rows, tokens = (sum(account.get(name, 0) for account in accounts) or 1 for name in ("rows", "tokens_trained"))
     lines = []
     for account in accounts:
         trained, estimate = account.get("tokens_trained"), account.get("epochs_estimate")
+        passed_over = account["rows"] - account.get("rows_trained", account["rows"])
         facts: list[Any] = [
             f"{account['rows']} rows ({account['rows'] / rows:.1%} of all)",
             account["epochs"] is not None and f"{account['epochs']:.2f} epochs",
             estimate and f"about {estimate:.2g} epochs",
+            counts_all and passed_over and f"{passed_over} rows passed over by skip_data_steps",
             trained is not None and f"{trained} tokens trained ({trained / tokens:.1%} of all)",
             f"drawn from {account['documents']} documents of {account['tokens']} tokens",
             *(f"{n} records skipped ({why.replace('_', ' ')})" for why, n in account["skipped_records"].items()),

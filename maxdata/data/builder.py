@@ -99,6 +99,10 @@ class _Cursor:
         self._chunks: Generator[Chunk] | None = None
         self._next = 0
 
+    @property
+    def is_reading(self) -> bool:
+        return self._chunks is not None
+
     def read(self, order: Order, is_closed: threading.Event) -> Chunk | None:
         """None if the split ends before that chunk. Going back means reading from the start."""
         if self._chunks is None or order.chunk < self._next:
@@ -133,10 +137,17 @@ class Builder:
             if len(self._cursors) > _MOST_IDLE_CURSORS:
                 stem, oldest = next(iter(self._cursors.items()))
                 self._cursors.move_to_end(stem)
-                if not oldest.unfinished:
+                readers = sum(other.is_reading for other in self._cursors.values()) if oldest.is_reading else 0
+                if not oldest.unfinished and (not oldest.is_reading or readers > _MOST_IDLE_CURSORS):
                     del self._cursors[stem]
-        self._pool.submit(self._serve, cursor).add_done_callback(lambda task: task.cancelled() and future.cancel())
+        self._pool.submit(self._serve, cursor).add_done_callback(functools.partial(self._cancel_with, cursor))
         return future
+
+    def _cancel_with(self, cursor: _Cursor, task: Future[None]) -> None:
+        if task.cancelled():
+            with self._lock:
+                for _, _, future in cursor.waiting:
+                    future.cancel()
 
     def _serve(self, cursor: _Cursor) -> None:
         """Takes the earliest chunk that waits, since threads may not get the lock in the order of their tasks."""

@@ -5,14 +5,13 @@ import dataclasses
 from collections.abc import Generator, Mapping
 
 from maxdata.data.extraction import Extractor
-from maxdata.data.formats import BadRecord, DamagedFile, Format, IdsInPlace, Part
+from maxdata.data.formats import BadRecord, DamagedFile, File, Format, IdsInPlace, Part
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from maxdata.data.splits import Split
 from maxdata.errors import DataError, MaxdataError
 from maxdata.storage import describe, is_url
 
 _BYTES_PER_ID, _BYTES_PER_RECORD = 4, 16
-_LEAST_CHECKED_REMOTE_BYTES = 2**20  # For a smaller object, asking for its size again would double the cost.
 
 Content = str | IdsInPlace | BadRecord | DamagedFile | None
 Item = tuple[int, int, Content]  # File within the split, record within the part, and what it holds.
@@ -38,11 +37,32 @@ def read_chunks(
                     items = items if content.is_cut_short else [item for item in items if item[0] != file_index]
                 elif chunk_bytes:
                     if size >= chunk_bytes:
+                        _check_unchanged(file, part)
                         yield Chunk(split, items, is_last=False)
                         items, size = [], 0
                     size += _weight(content)
                 items.append((file_index, record, content))
+        _check_unchanged(file, part)
     yield Chunk(split, items, is_last=True)
+
+
+def _check_unchanged(file: File, part: Part) -> None:
+    """Otherwise a mix of two versions would be cached as the first. Web servers are checked with each request."""
+    if part.path.startswith(("http://", "https://", "hf://")):
+        return
+    try:
+        now = describe(part.path)
+    except OSError as error:
+        raise _unreadable(part, error) from None
+    if now.size != file.size:
+        raise DataError(f"{part.path} changed from {file.size} to {now.size} bytes while in use. Put it back.")
+    if is_url(part.path) and file.stamp and not file.stamp.startswith(now.stamp):
+        raise DataError(f"{part.path} was replaced while in use. Put the old contents back, then run again.")
+
+
+def _unreadable(part: Part, error: OSError) -> DataError:
+    reason = error.strerror or error
+    return DataError(f"Cannot read {error.filename or part.path}: {reason}.\nMend that, then run again.")
 
 
 def _weight(content: Content) -> int:
@@ -64,23 +84,18 @@ def _contents(part: Part, format: Format, extract: Extractor) -> Generator[Conte
                 try:
                     content = extract(record)
                 except Exception as error:
-                    if not extract.transform or isinstance(error, DamagedFile):
+                    if not extract.transform or isinstance(error, DamagedFile | MaxdataError):
                         raise
                     place = format.describe_record(part, format.records_before(part) + index)
                     raise DataError(f"{part.path}, {place}: the transform failed with {error!r}.") from error
                 yield content
         except DamagedFile as error:
             damage = DamagedFile(error.reason, error.is_cut_short)  # Without the frames that the first one holds.
-        is_checked = not is_url(part.path) or part.size >= _LEAST_CHECKED_REMOTE_BYTES or damage
-        size = describe(part.path).size if is_checked else part.size
     except OSError as error:
-        reason = error.strerror or error
-        raise DataError(f"Cannot read {error.filename or part.path}: {reason}.\nMend that, then run again.") from None
+        raise _unreadable(part, error) from None
     except MaxdataError:
         raise
     except Exception as error:  # A user's format may raise anything.
         raise DataError(f"Cannot read {part.path} as {format.name}: {error!r}") from error
-    if size != part.size:
-        raise DataError(f"{part.path} changed from {part.size} to {size} bytes while in use. Put it back.")
     if damage:
         yield damage

@@ -1,5 +1,6 @@
 """Makes each source's recipe from its settings. The tokenizer is loaded once, and only if it is needed."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -7,8 +8,7 @@ from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import plugins
 from maxdata.data.extraction import Extractor
-from maxdata.data.formats import FORMATS, File, ReadOptions
-from maxdata.data.formats.detection import check_file_type
+from maxdata.data.formats import File, ReadOptions
 from maxdata.data.recipe import Recipe
 from maxdata.data.tokenizers import Tokenizer, load_tokenizer
 from maxdata.errors import ConfigError
@@ -36,30 +36,29 @@ class Cookbook:
             )
         return self.tokenizer.vocab_size
 
-    def recipe(self, source: SourceConfig, files: Sequence[File]) -> Recipe:
+    def recipe(self, source: SourceConfig, files: Sequence[File], is_retired: bool = False) -> Recipe:
         """`source` has all its settings filled in."""
         columns, wants_ids = source.columns or (), not source.tokenize
-        transform = plugins.find_transform(source.transform) if source.transform else None
+        transform = plugins.find_transform(source.transform, not is_retired) if source.transform else None
         delimiter = source.text_delimiter or ""
         for written, meant in _ESCAPES.items():
             delimiter = delimiter.replace(written, meant)
         key = "the source's columns" if self._config.sources and self._role == "train" else f"{self._role}_data_columns"
         options = ReadOptions(None if transform else columns, key, wants_ids, source.text_split or "file", delimiter)
-        names = sorted({file.format for file in files})
-        for name in names:
-            check_file_type(name)
+        options = dataclasses.replace(options, expected_columns=columns, tsv_quoting=source.tsv_quoting)
+        formats = {name: plugins.find_format(name) for name in sorted({file.format for file in files})}
         vocab_size = self._limit_of_ids() if wants_ids else None
         token_dtype = source.token_dtype if wants_ids and source.token_dtype else "int64"
         return Recipe(
             Extractor(self._role, columns, wants_ids, vocab_size, token_dtype, transform),
-            {name: FORMATS[name].with_options(options) for name in names},
+            {name: format.with_options(options) for name, format in formats.items()},
             options,
             None if wants_ids else self.tokenizer,
             *(((), ()) if wants_ids else self._marks),
             separator_id=source.document_separator_id if wants_ids else None,
             held_out_fraction=source.held_out_fraction or 0.0,
             transform_name=source.transform or "",
-            code_digest=plugins.code_digest([transform, *(FORMATS[name] for name in names)]),
+            code_digest=plugins.code_digest([transform, *formats.values()]),
         )
 
     def _limit_of_ids(self) -> int | None:

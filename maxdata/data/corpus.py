@@ -34,8 +34,7 @@ _ORDER_KEYS = (
     "data_split_bytes",
 )
 _FEW_STREAMS, _LONG_STREAM_SPLITS = 8, 8
-# A held-out share is sampled from all over its source, in windows that need little of that to be read.
-_HELD_OUT_ORDER = {"enable_data_shuffling": True, "data_shuffle_seed": 0, "shuffle_window_tokens": 2**14}
+_HELD_OUT_WINDOW_TOKENS_PER_SPLIT_BYTE = 8  # About 32 splits to a window.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +62,12 @@ class Corpus:
         return [list(weights) for weights in zip(*(source.weights for source in self.sources), strict=True)]
 
     def config_of(self, source: SourceFiles) -> DataConfig:
-        is_held_out = self.role == "eval" and source.recipe.held_out_fraction
-        return self.config.model_copy(update=_HELD_OUT_ORDER) if is_held_out else self.config
+        """A held-out share is sampled from all over its source, in windows that need little of that to be read."""
+        if self.role == "train" or not source.recipe.held_out_fraction:
+            return self.config
+        tokens = _HELD_OUT_WINDOW_TOKENS_PER_SPLIT_BYTE * self.config.data_split_bytes * source.recipe.held_out_fraction
+        order = {"enable_data_shuffling": True, "data_shuffle_seed": 0, "shuffle_window_tokens": int(tokens) + 1}
+        return self.config.model_copy(update=order)
 
     def settings_of(self, source: SourceFiles) -> dict[str, Any]:
         config = self.config_of(source)
@@ -79,7 +82,13 @@ class Corpus:
         identity = [
             [blocks.VERSION, self.role, self.settings_of(source), source.recipe.code_digest],
             [config.on_bad_record, config.max_bad_record_fraction],
-            [source.root, *((file.name, file.size, file.stamp, file.format, file.compressed) for file in source.files)],
+            [
+                source.root,
+                *(
+                    (file.name, file.size, file.stamp, file.format, file.compressed, file.most_parts)
+                    for file in source.files
+                ),
+            ],
         ]
         return locate(config.data_cache_dir) / "ledgers" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
@@ -89,10 +98,12 @@ def open_corpus(
     role: Role = "train",
     output_directory: str | None = None,
     revisions: dict[str, str] | None = None,
+    training: Corpus | None = None,
 ) -> Corpus:
     """Lists the files and loads the tokenizer. Nothing under `output_directory` counts as data.
 
-    `revisions` are the commits at which hub datasets are read. Those that it lacks are added.
+    `revisions` are the commits at which hub datasets are read. Those that it lacks are added. Evaluation takes
+    the held-out shares of `training`.
     """
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no files or documents. Use dataset_type=grain.")
@@ -106,6 +117,8 @@ def open_corpus(
     own_folders = (config.data_cache_dir, *filter(None, [output_directory]))
     find = functools.partial(_find_files, config, role, own_folders, {} if revisions is None else revisions)
     listed = [(source, weights, *find(source)) for source, weights in weighted.items()]
+    shared = [source for source in training.sources if any(source.weights)] if training else []
+    listed += [(each.settings, [1.0], each.root, list(each.files)) for each in shared if each.recipe.held_out_fraction]
     # Lists and mixture files hold signed addresses too, and workers read neither.
     config = config.model_copy(update={"secrets": tuple(access.current().secrets.items())})
     cookbook = Cookbook(config, role)
@@ -120,13 +133,22 @@ def open_corpus(
 
 
 def _warn_of_a_local_shuffle(source: SourceFiles, config: DataConfig) -> None:
-    largest = max(source.files, key=lambda file: file.size)
-    is_sequential = largest.compressed or not source.recipe.formats[largest.format].divisible
-    is_a_stream = largest.compressed or source.recipe.formats[largest.format].streamed
-    is_much = largest.size * _FEW_STREAMS > sum(file.size for file in source.files)
-    if is_sequential and is_a_stream and is_much and largest.size > _LONG_STREAM_SPLITS * config.data_split_bytes:
+    def stream_bytes(file: File) -> float:
+        format = source.recipe.formats[file.format]
+        if format.divisible and not file.compressed:
+            return file.size / file.most_parts if file.most_parts else 0
+        return file.size if file.compressed or format.streamed else 0
+
+    largest = max(source.files, key=stream_bytes)
+    is_much = stream_bytes(largest) * _FEW_STREAMS > sum(file.size for file in source.files)
+    if is_much and stream_bytes(largest) > _LONG_STREAM_SPLITS * config.data_split_bytes:
+        how = (
+            f"has only {largest.most_parts} group(s) of rows"
+            if largest.most_parts
+            else "can only be read from its start"
+        )
         logger.warning(
-            f"{join(source.root, largest.name)} can only be read from its start, so in the first epoch it is shuffled "
+            f"{join(source.root, largest.name)} {how}, so in the first epoch it is shuffled "
             "only within a window. If it is sorted, cut it into several files, or set enable_global_shuffle=true."
         )
 
@@ -146,8 +168,7 @@ def sources_in_use(config: DataConfig) -> dict[SourceConfig, list[float]]:
 def _evaluation_sources(config: DataConfig) -> dict[SourceConfig, list[float]]:
     own = {"columns": config.eval_data_columns, "tokenize": config.tokenize_eval_data, "held_out_fraction": 0.0}
     given = [dataclasses.replace(source, **own) for source in config.eval_sources if source.weight]  # type: ignore[arg-type]
-    held_out = [source for source in sources_in_use(config) if source.held_out_fraction]
-    return {_filled_in(source, config): [1.0] for source in [*given, *held_out]}
+    return {_filled_in(source, config): [1.0] for source in given}
 
 
 def _filled_in(source: SourceConfig, config: DataConfig) -> SourceConfig:

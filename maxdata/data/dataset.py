@@ -73,7 +73,7 @@ def make_dataset(config: Config, batch_size: int | None = None) -> BatchDataset:
         raise ConfigError("A dataset has one batch size. For a ramp, make one for each size and hand the state on.")
     corpus = open_corpus(config.data, "train", config.run.base_output_directory)
     batch = config.batch.model_copy(update={"global_batch_size": batch_size})
-    history = History().with_batches(0, 0, batch, config.data, 1).with_weights(0, corpus.weights(), config.data)
+    history = History().with_batches(0, 0, batch, config.data, 1).with_weights([], corpus.weights(), config.data)
     return BatchDataset(dataclasses.replace(corpus, stages=history.stages), batch_size, skips=history.skips())
 
 

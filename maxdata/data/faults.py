@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from maxdata.config import DataConfig
+from maxdata.config import DataConfig, SourceConfig
 from maxdata.data.recipe import DAMAGED_PREFIX
 
 _FIRST_FEW_FILES = 10
@@ -26,3 +26,18 @@ def excess(tally: Counter[str], file_count: int, config: DataConfig) -> str | No
     if damaged > max(_FIRST_FEW_FILES, config.max_bad_record_fraction * file_count):
         return f"{damaged} of {file_count} files are damaged: {limit}"
     return None
+
+
+def explain_emptiness(source: SourceConfig, tally: Counter[str]) -> str:
+    if tally["other_side"]:
+        return (
+            f"held_out_fraction={source.held_out_fraction} puts all {tally['other_side']} documents of "
+            f"{source.files} on one side, and leaves the other none. Choose another share."
+        )
+    dropped = f"{tally['dropped_records']} are dropped by the transform, " if tally["dropped_records"] else ""
+    damaged = "".join(f" {name} is damaged." for name in damaged_files(tally)[:3])
+    return (
+        f"{source.files} has nothing to train on: {tally['empty_records']} records are empty, {dropped}"
+        f"{tally['bad_records']} are bad, and there are no others.{damaged}\n"
+        "Check the files and the column, or leave this source out."
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxdata.config import BatchConfig, DataConfig
 from maxdata.config.batch_size import ramp_levels
-from maxdata.data.mixture import Stage
+from maxdata.data.mixture import Stage, StagedMixture
 from maxdata.errors import ConfigError
 
 _BATCH_KEYS = {"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
@@ -33,6 +33,7 @@ class Phase:
     num_epoch: int | None
     skipped_steps: int = 0  # The rows of so many steps, `skipped_rows`, are passed over just before `row`.
     skipped_rows: int = 0
+    ramp_start: int = 0  # The step from which a ramp with these keys is counted.
 
     def first_row_of(self, step: int) -> int:
         return self.row + (step - self.step) * self.batch_rows
@@ -59,6 +60,9 @@ class History:
         later = [other.row - other.skipped_rows for other in self.phases if other.step > step]
         return range(phase.first_row_of(step), min([phase.first_row_of(step + 1), *later]))
 
+    def shares(self) -> list[tuple[int, dict[int, float]]]:
+        return [(stage.row, stage.shares()) for stage in self.stages]
+
     def skips(self) -> list[range]:
         return [range(phase.row - phase.skipped_rows, phase.row) for phase in self.phases if phase.skipped_rows]
 
@@ -82,8 +86,13 @@ class History:
         """Plans from `step` on. Only a change to the batch keys changes the batch, not one of hardware."""
         phases = [phase for phase in self.phases if phase.step < step]
         keys = batch.model_dump(include=_BATCH_KEYS | (_RAMP_KEYS if batch.enable_rampup_batch_size else set()))
-        devices = phases[-1].devices if phases and phases[-1].batch_keys == keys else devices
-        levels, skips = ramp_levels(batch, devices), _skips_to_come(phases, step, data)
+        if phases and phases[-1].batch_keys == keys:
+            devices, ramp_start = phases[-1].devices, phases[-1].ramp_start
+        else:  # A ramp is as far along as the rows trained on make it.
+            trained_rows = row - sum(phase.skipped_rows for phase in phases)
+            ramp_start = step - _steps_into_ramp(trained_rows, ramp_levels(batch, devices), step)
+        levels = {ramp_start + first: rows for first, rows in ramp_levels(batch, devices).items()}
+        skips = _skips_to_come(phases, step, data)
 
         def rows_of(step: int) -> int:
             return levels[max(first for first in levels if first <= step)]
@@ -92,13 +101,26 @@ class History:
             edges = sorted({at, at + skips[at], *(first for first in levels if at < first < at + skips[at])})
             skipped = sum((stop - start) * rows_of(start) for start, stop in itertools.pairwise(edges))
             first_row = (row if at == step else phases[-1].first_row_of(at)) + skipped
-            phase = Phase(at, first_row, rows_of(at), devices, keys, data.num_epoch, skips[at], skipped)
+            phase = Phase(at, first_row, rows_of(at), devices, keys, data.num_epoch, skips[at], skipped, ramp_start)
             if not phases or phase != _going_on(phases[-1], at):
                 phases.append(phase)
         return dataclasses.replace(self, phases=phases)
 
-    def with_weights(self, row: int, weights: Sequence[list[float]], data: DataConfig) -> "History":
-        """Plans from `row` on. `weights` are those at the start, and those of each of `mixture_stages`."""
+    def with_weights(self, source_rows: Sequence[int], weights: Sequence[list[float]], data: DataConfig) -> "History":
+        """Plans from a position on. `weights` are those at the start, and those of each of `mixture_stages`."""
+        row = sum(source_rows)
+        planned = self._with_stages(row, weights, data)
+        if not row or planned.shares() == self.shares():
+            return planned
+        # A stage may have begun early, because the sources of the one before ran out. That is past, and must stay.
+        stages: list[Stage] = []
+        for stage in self.stages:
+            began = sum(StagedMixture(stages).counts(min(stage.row, row), source_rows)) if stages else 0
+            if began < row:
+                stages.append(Stage(began, stage.weights))
+        return dataclasses.replace(self, stages=stages)._with_stages(row, weights, data)
+
+    def _with_stages(self, row: int, weights: Sequence[list[float]], data: DataConfig) -> "History":
         starts = [
             self.rows_of_step(stage.step - 1).stop
             if stage.step
@@ -111,6 +133,14 @@ class History:
             if not stages or stages[-1].shares() != Stage(start, stage_weights).shares():
                 stages.append(Stage(start, stage_weights))
         return dataclasses.replace(self, stages=stages)
+
+
+def _steps_into_ramp(rows: int, levels: dict[int, int], step: int) -> int:
+    for (first, size), (following, _) in itertools.pairwise(levels.items()):
+        if rows < (following - first) * size:
+            return first + rows // size
+        rows -= (following - first) * size
+    return max(step, *levels)
 
 
 def _going_on(phase: Phase, step: int) -> Phase:

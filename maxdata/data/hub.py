@@ -10,7 +10,7 @@ import yaml
 
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import Entry, RemotePath, join, open_file
+from maxdata.storage import Entry, RemotePath, glob_matcher, join, open_file
 
 _MOST_CARD_BYTES = 2**24
 _SPLIT_WORDS = {
@@ -73,6 +73,15 @@ def files_of_split(root: str, entries: list[Entry], name: str | None, split: str
     return [entry for entry in entries if entry.name in wanted]
 
 
+def warn_of_mixed_splits(root: str, names: list[str]) -> None:
+    if any("train" in name and _says(name, "train") for name in names):
+        held = (
+            name for name in names if not _says(name, "train") and (_says(name, "validation") or _says(name, "test"))
+        )
+        if first := next(held, None):
+            logger.warning(f"{join(root, first)} is named like evaluation data, but is read along with training files.")
+
+
 def _configuration(root: str, entries: list[Entry], name: str | None) -> dict[str, Any]:
     card: Any = {}
     for entry in entries:
@@ -92,8 +101,6 @@ def _configuration(root: str, entries: list[Entry], name: str | None) -> dict[st
 
 
 def _splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    from fsspec.utils import glob_translate
-
     folder = posixpath.normpath(config.get("data_dir") or ".").strip("/") + "/"
     folder = "" if folder in ("./", "/") else folder
     names = [name.removeprefix(folder) for name in names if name.startswith(folder)]
@@ -101,7 +108,7 @@ def _splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
     for item in _as_list(config.get("data_files") or []):
         split, patterns = ("train", item) if isinstance(item, str) else (_scalar(item["split"]), item["path"])
         for pattern in _as_list(patterns):
-            matches = re.compile(glob_translate(posixpath.normpath(pattern))).match
+            matches = glob_matcher(posixpath.normpath(pattern))
             splits.setdefault(split, []).extend(filter(matches, names))
     return {split: [folder + name for name in found] for split, found in (splits or _splits_by_name(names)).items()}
 

@@ -5,6 +5,7 @@ import errno
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,11 +17,12 @@ from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import Entry, RemotePath, describe, is_url, join
+from maxdata.storage import Entry, RemotePath, describe, glob_matcher, is_url, join
 from maxdata.storage.clients import CONNECTIONS
 
 _SIDE_FILES = re.compile(
     r"(README|LICENSE)(\.\w+)?|_SUCCESS|_(common_)?metadata|(dataset_infos?|features)\.json|.*_\$folder\$"
+    r"|_(started|committed)_\w+"
 )
 
 
@@ -51,11 +53,28 @@ def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: 
     files += detect_formats(root, list(entries.values()), source.format or "", split_bytes)
     if unlistable and not files:
         raise unlistable
+    _warn_of_strays(root, files)
+    if not source.hf_split:
+        hub.warn_of_mixed_splits(root, [file.name for file in files])
     return root, sorted(files, key=lambda file: (order.get(file.name, 0), file.name))
 
 
+def is_side_file(name: str) -> bool:
+    """Spark keeps unfinished copies in `_temporary`."""
+    return bool(_SIDE_FILES.fullmatch(name.rpartition("/")[2])) or "/_temporary/" in f"/{name}"
+
+
+def _warn_of_strays(root: str, files: list[File]) -> None:
+    counts = Counter(file.format for file in files)
+    if len(counts) > 1:
+        rarest = min(counts, key=counts.__getitem__)
+        example = join(root, next(file.name for file in files if file.format == rarest))
+        shown = ", ".join(f"{count} {format}" for format, count in counts.most_common())
+        logger.warning(f"All these files are read: {shown}, such as {example}. A glob leaves out what is no data.")
+
+
 def _drop_side_files(root: str, pattern: str, entries: dict[str, Entry]) -> None:
-    for name in [name for name in entries if is_list(name) or _SIDE_FILES.fullmatch(name.rpartition("/")[2])]:
+    for name in [name for name in entries if is_list(name) or is_side_file(name)]:
         if join(root, name) != pattern:
             logger.warning(f"{join(root, name)} is left out, because it describes the data.")
             del entries[name]
@@ -79,17 +98,15 @@ def _match_remote(pattern: str, own_folders: tuple[str, ...]) -> tuple[str, list
     except (FileNotFoundError, IsADirectoryError):
         if pattern.startswith("http") and not glob.has_magic(pattern):
             raise
-    from fsspec.utils import glob_translate
-
     steps = pattern.split("/")
     globs = (at for at, step in enumerate(steps) if at > 2 and glob.has_magic(step))
     # As on a disk, a folder may have a name such as x[1].
     fixed = next((at for at in globs if not RemotePath("/".join(steps[: at + 1])).is_dir()), len(steps))
     root, rest = "/".join(steps[:fixed]), "/".join(steps[fixed:])
-    matches = re.compile(f"{glob_translate(rest)}|{glob_translate(f'{rest}/**')}" if rest else "").match
+    matches, lies_below = glob_matcher(rest or "**"), glob_matcher(f"{rest}/**")
     excluded = tuple(f"{folder}/" for folder in own_folders if not f"{root}/".startswith(f"{folder}/"))
     try:
-        entries = [entry for entry in RemotePath(root).list_tree() if matches(entry.name)]
+        entries = [entry for entry in RemotePath(root).list_tree() if matches(entry.name) or lies_below(entry.name)]
     except FileNotFoundError:
         entries = []
     for folder in excluded:

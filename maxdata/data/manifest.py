@@ -1,5 +1,6 @@
 """The manifest: a run's record of each source, fixed when the source joins. A source keeps its place for ever."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,10 +10,11 @@ from typing import Any
 from maxdata.config import SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.formats import File
+from maxdata.data.listing import is_side_file
 from maxdata.data.mixture import Stage
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import Location, join, read_document, write_document
+from maxdata.storage import Location, describe, join, read_document, write_document
 
 VERSION = 2  # Also the version of the row order, which is that of version 1 wherever that had one.
 
@@ -87,6 +89,7 @@ class Manifest:
             shown = changes[:8] + ([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])
             raise DataError("\n  ".join([f"The data differs from what {origin} records:", *shown]) + f"\n{_WAY_OUT}")
         for source in (source for source in corpus.sources if not any(source is other for other in matches.values())):
+            _refuse_trained_on_share(source, self.sources)
             is_taken = any(source.settings.name == other.settings.name for other in sources)
             name = source.settings.files if is_taken else source.settings.name
             sources.append(dataclasses.replace(source, settings=dataclasses.replace(source.settings, name=name)))
@@ -100,7 +103,10 @@ def _record(corpus: Corpus, source: SourceFiles, share: float) -> Record:
         "weight": source.weights[0],
         "share": share,
         "settings": corpus.settings_of(source),
-        "files": [[file.name, file.size, _COMPRESSED * file.compressed + file.format] for file in source.files],
+        "files": [
+            [file.name, file.size, _COMPRESSED * file.compressed + file.format, *filter(None, [file.most_parts])]
+            for file in source.files
+        ],
     } | _place(source)
 
 
@@ -109,15 +115,31 @@ def _place(source: SourceFiles) -> Record:
     return {"root": source.root, "source": dataclasses.asdict(source.settings)}
 
 
+def _is_at(record: Record, source: SourceFiles) -> bool:
+    return bool(record.get("root", source.root) == source.root)  # Version 1 kept no place.
+
+
+def _refuse_trained_on_share(source: SourceFiles, records: Sequence[Record]) -> None:
+    paths = {join(source.root, file.name) for file in source.files}
+    for record in records:
+        holds_out_more = source.recipe.held_out_fraction > record["settings"].get("held_out_fraction", 0)
+        if holds_out_more and any(join(record.get("root", source.root), name) in paths for name, *_ in record["files"]):
+            raise DataError(
+                f"Source {source.settings.name} would hold out documents that the run may have trained on, as "
+                f"{record['name']}.\nKeep that source's held_out_fraction, or evaluate on other files."
+            )
+
+
 def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
     """Names that maxdata made up change as sources come and go, so files count for more there."""
 
     def overlap(record: Record, source: SourceFiles) -> float:
         present = {(file.name, file.size) for file in source.files}
-        return sum((name, size) in present for name, size, _ in record["files"]) / len(record["files"])
+        return sum((name, size) in present for name, size, *_ in record["files"]) / len(record["files"])
 
     def is_renamed(record: Record, source: SourceFiles) -> bool:
-        return overlap(record, source) == 1 and record["settings"] == corpus.settings_of(source)
+        has_same_files = overlap(record, source) == 1 and len(record["files"]) == len(source.files)
+        return has_same_files and _is_at(record, source) and record["settings"] == corpus.settings_of(source)
 
     def has_name(record: Record, source: SourceFiles) -> bool:
         return bool(record["name"] == source.settings.name)
@@ -132,8 +154,11 @@ def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
         ]
     matches: dict[int, SourceFiles] = {}
     free = list(corpus.sources)
+    resting = {source.files for source in corpus.config.train_sources} - {source.settings.files for source in free}
     for test in tests:
         for index, record in enumerate(records):
+            if record.get("source", {}).get("files") in resting:  # It is still named, with weight 0.
+                continue
             if index not in matches and (found := next((at for at, s in enumerate(free) if test(record, s)), -1)) >= 0:
                 matches[index] = free.pop(found)
     return matches
@@ -141,8 +166,8 @@ def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
 
 def _files(record: Record, stamps: dict[str, str]) -> list[File]:
     return [
-        File(name, size, stamps.get(name, ""), kind.removeprefix(_COMPRESSED), kind.startswith(_COMPRESSED))
-        for name, size, kind in record["files"]
+        File(name, size, stamps.get(name, ""), kind.removeprefix(_COMPRESSED), kind.startswith(_COMPRESSED), *parts)
+        for name, size, kind, *parts in record["files"]
     ]
 
 
@@ -154,7 +179,12 @@ def _readable(files: list[File], record: Record) -> list[File]:
 
 def _as_recorded(source: SourceFiles, record: Record, corpus: Corpus, changes: list[str]) -> SourceFiles:
     found = {file.name: file for file in source.files}
-    files = _files(record, {file.name: file.stamp for file in source.files})  # How formats are told may change.
+    for name, _, kind, *_ in record["files"]:
+        if name not in found and is_side_file(name):  # An earlier release may have read it.
+            with contextlib.suppress(OSError):
+                entry = describe(join(source.root, name))
+                found[name] = File(name, entry.size, entry.stamp, kind)
+    files = _files(record, {name: file.stamp for name, file in found.items()})  # How formats are told may change.
     for file in files:
         now, path = found.pop(file.name, None), join(source.root, file.name)
         if now is None:
@@ -175,4 +205,6 @@ def _retired(record: Record, corpus: Corpus) -> SourceFiles:
     stored = record.get("source", unplaced)  # Version 1 kept no place.
     settings = SourceConfig(**stored | {"name": record["name"], "columns": tuple(stored["columns"])})
     files, weights = _readable(_files(record, {}), record), [0.0] * len(corpus.sources[0].weights)
-    return SourceFiles(settings, record.get("root", ""), files, corpus.cookbook.recipe(settings, files), weights)
+    return SourceFiles(
+        settings, record.get("root", ""), files, corpus.cookbook.recipe(settings, files, is_retired=True), weights
+    )

@@ -4,11 +4,11 @@ import functools
 import hashlib
 import inspect
 import runpy
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
 
 from maxdata.data.extraction import Transform
-from maxdata.data.formats import FORMATS, Format
+from maxdata.data.formats import FORMATS, Format, Part
 from maxdata.errors import ConfigError
 
 _FormatClass = TypeVar("_FormatClass", bound=type[Format])
@@ -17,36 +17,65 @@ _Transform = TypeVar("_Transform", bound=Transform)
 _BUILT_IN = frozenset(FORMATS)
 _transforms: dict[str, Transform] = {}
 _digests: dict[int, str] = {}
+_running: list[str] = []  # The plugin that is being loaded.
 
 
 def register_format(format: _FormatClass) -> _FormatClass:
     """A class decorator. The format is tried before the built-in ones."""
     instance = format()
     if not all(hasattr(instance, attribute) for attribute in ("name", "file_names")) or instance.name in _BUILT_IN:
-        raise ConfigError(
-            f"{format.__name__} needs `file_names`, and a `name` other than {', '.join(sorted(_BUILT_IN))}."
-        )
+        taken = ", ".join(sorted(_BUILT_IN))
+        raise ConfigError(f"{format.__name__} needs `file_names`, and a `name` other than {taken}.")
     others = {name: other for name, other in FORMATS.items() if name != instance.name}
     FORMATS.clear()
-    FORMATS.update({instance.name: instance} | others)
-    _digests[id(instance)] = _digest_of(format.read)
+    FORMATS.update({instance.name: _registered(instance, format.read, find_format, instance.name)} | others)
     return format
 
 
 def register_transform(transform: _Transform) -> _Transform:
     """A decorator. `record_transform`, or a source's `transform`, names the function."""
-    _transforms[transform.__name__] = transform
-    _digests[id(transform)] = _digest_of(transform)
+    name = transform.__name__
+    _transforms[name] = _registered(functools.partial(transform), transform, find_transform, name)
     return transform
 
 
-def find_transform(name: str) -> Transform:
-    if name not in _transforms:
-        raise ConfigError(
-            f"No transform named {name} is registered; there are: {', '.join(_transforms) or 'none'}.\n"
-            "Name the Python file that registers it in plugins."
-        )
-    return _transforms[name]
+def find_format(name: str) -> Format:
+    return FORMATS.get(name) or _Unregistered(name)
+
+
+def find_transform(name: str, is_needed: bool = True) -> Transform:
+    if name in _transforms:
+        return _transforms[name]
+    if is_needed:
+        _refuse("transform", name)
+    return functools.partial(_refuse, "transform", name)
+
+
+class _Unregistered(Format):
+    """For a source that a run no longer reads."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def read(self, part: Part) -> NoReturn:
+        _refuse("format", self.name)
+
+
+def _refuse(kind: str, name: str, *_: Any) -> NoReturn:
+    raise ConfigError(f"No {kind} named {name} is registered. Name the Python file that registers it in plugins.")
+
+
+def _registered(thing: Any, function: Any, find: Callable[[str], Any], name: str) -> Any:
+    _digests[id(thing)] = _digest_of(function) + "".join(map(_digest_of_file, _running))
+    if _running:  # Workers run the plugin themselves, since what it holds may not survive pickling.
+        recipe = (_find_in_plugin, (_running[-1], find, name))
+        thing.__reduce_ex__ = lambda protocol: recipe
+    return thing
+
+
+def _find_in_plugin(path: str, find: Callable[[str], Any], name: str) -> Any:
+    load_plugin(path)
+    return find(name)
 
 
 def code_digest(registered: Iterable[Any]) -> str:
@@ -55,18 +84,25 @@ def code_digest(registered: Iterable[Any]) -> str:
 
 @functools.cache
 def load_plugin(path: str) -> None:
+    _running.append(path)
     try:
         runpy.run_path(path)
     except Exception as error:
         raise ConfigError(f"plugins: {path} failed with {error!r}") from error
+    finally:
+        _running.pop()
 
 
 def _digest_of(function: Any) -> str:
     """Of the whole file, since the function may use anything in it. So an edit does not meet old blocks."""
     code = inspect.unwrap(function).__code__
     try:
-        with open(code.co_filename, "rb") as file:
-            return hashlib.sha256(file.read()).hexdigest()
+        return _digest_of_file(code.co_filename)
     except OSError:  # A notebook's cell.
         constants = [constant for constant in code.co_consts if not inspect.iscode(constant)]
         return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()
+
+
+def _digest_of_file(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()

@@ -45,7 +45,7 @@ class Preparation:
     def __init__(self, corpora: Sequence[Corpus], shard: int, shards: int) -> None:
         self.sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
         self.tallies: list[Counter[str]] = [Counter() for _ in self.sources]
-        self._config = corpora[0].config
+        self._config, self._is_whole = corpora[0].config, shards == 1
         runs = [_splits_of(index, *source, shard, shards) for index, source in enumerate(self.sources)]
         self._tasks = [task for _, *task in heapq.merge(*runs)]
         self.total_bytes = sum(size for _, _, size in self._tasks)
@@ -67,6 +67,9 @@ class Preparation:
                     return
                 if prepared.is_last:
                     unfinished += sum(1 for _ in map(orders.put, itertools.islice(tasks, 1))) - 1
+        for (_, source), tally in zip(self.sources, self.tallies, strict=True):
+            if self._is_whole and not tally["documents"]:
+                raise DataError(faults.explain_emptiness(source.settings, tally))
 
     def _check(self, prepared: Prepared) -> None:
         tally = self.tallies[prepared.source]

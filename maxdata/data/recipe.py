@@ -38,9 +38,11 @@ class Recipe:
     def identity(self) -> dict[str, Any]:
         """Runs store this. Settings that came after the first release appear only when they are used."""
         has_text_files = "text" in self.formats
+        is_delimited = bool(self.formats.keys() & {"csv", "tsv"})
         later = {
             "text_split": has_text_files and self.options.text_split != "file" and self.options.text_split,
             "text_delimiter": has_text_files and self.options.text_delimiter,
+            "tsv_quoting": is_delimited and self.options.tsv_quoting is not None and [self.options.tsv_quoting],
             "document_separator_id": self.separator_id is not None and [self.separator_id],
             "token_dtype": self.extractor.token_dtype != "int64" and self.extractor.token_dtype,
             "held_out_fraction": self.held_out_fraction,

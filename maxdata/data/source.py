@@ -8,8 +8,8 @@ import numpy as np
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.data.blocks import Block, Piece
-from maxdata.data.faults import damaged_files
-from maxdata.data.lanes import splits_in_slots
+from maxdata.data.faults import explain_emptiness
+from maxdata.data.lanes import Lane, splits_in_slots
 from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.survey import Survey
 from maxdata.data.windows import Ledger, Window, cut_epoch
@@ -46,10 +46,12 @@ class Source:
         self.epoch_rows: int | None = None  # Known once the first epoch has been surveyed to its end.
         self._survey: Survey | None = None
         self._look_ahead_from: int | None = None
-        self._later_windows: list[Window] = []
+        self._later_windows: dict[int, list[Window]] = {}  # Of the latest two epochs.
         self._block_table: np.ndarray | None = None
         self._window: Window | None = None
         self._window_blocks: list[int] = []
+        self._restoring: tuple[tuple[int, int] | None, list[int]] = None, []  # A window, and the next one's blocks.
+        self._restored = 0
 
     @property
     def limit(self) -> int | None:
@@ -96,42 +98,51 @@ class Source:
 
     def look_ahead(self, rows_used: int) -> None:
         """Builds the next window in step with the use of this one, so that a resume reads little at first."""
-        if self.epoch_rows is not None or not rows_used:
+        if not rows_used or (self.epoch_rows and not self.blocks.may_lose_blocks):
             return
-        window = self._first_epoch_window(rows_used - 1)
-        if self._look_ahead_from is None:
-            self._look_ahead_from = rows_used
-        used = rows_used - max(self._look_ahead_from, window.first_row)
-        if self._ledger.last_starting_by(window.end_row) is window:
-            share = _LOOK_AHEAD_PACE * used / (window.end_row - window.first_row)
-            self._survey_after(window).advance(min(1.0, share))
+        epoch, row = divmod(rows_used - 1, self.epoch_rows) if self.epoch_rows else (0, rows_used - 1)
+        window = self._later_window(epoch, row) if epoch else self._first_epoch_window(row)
+        self._look_ahead_from = self._look_ahead_from or rows_used
+        used = min(rows_used - self._look_ahead_from, row + 1 - window.first_row)
+        share = min(1.0, _LOOK_AHEAD_PACE * used / (window.end_row - window.first_row))
+        if self.epoch_rows is None and self._ledger.last_starting_by(window.end_row) is window:
+            self._survey_after(window).advance(share)
+        elif self.blocks.may_lose_blocks:
+            self._restore_after(window, share)
+
+    def _restore_after(self, window: Window, share: float) -> None:
+        """For a window that the ledger knows, but that the cache may have lost. Hosts take turns here too."""
+        if self._restoring[0] != (window.epoch, window.index):
+            following = self._known_window_after(window)
+            self._restoring = (window.epoch, window.index), sorted(self._blocks_of(following) if following else ())
+            self._restored = 0
+        due = self._restoring[1][self._restored : int(share * len(self._restoring[1]))]
+        self._restored += len(due)
+        for block in due:
+            self.blocks.request(Lane(block % len(self.blocks.splits), block), is_sure=False)
+
+    def _known_window_after(self, window: Window) -> Window | None:
+        epoch, row = (window.epoch + 1, 0) if window.end_row == self.epoch_rows else (window.epoch, window.end_row)
+        if epoch:
+            return None if epoch == self._config.num_epoch else self._later_window(epoch, row)
+        following = self._ledger.last_starting_by(row)
+        return None if following is window else following
 
     def _first_epoch_window(self, row: int) -> Window:
         """The window that holds the row, or the last one."""
         window = self._ledger.last_starting_by(row)
         while window is None or (row >= window.end_row and not window.ends_epoch(len(self.blocks.splits))):
             self.blocks.keep_only([*self._window_blocks, *self._survey_after(window).blocks])
-            window = self._survey_after(window).finish()
+            survey = self._survey_after(window)
+            window = survey.finish()
+            if not window.end_row and window.ends_epoch(len(self.blocks.splits)):
+                raise DataError("\n".join([*survey.first_fault(), explain_emptiness(self.settings, window.tally)]))
             self._ledger.add(window)
         if window.ends_epoch(len(self.blocks.splits)):
             if not window.end_row:
-                raise DataError(self._explain_emptiness(window.tally))
+                raise DataError(explain_emptiness(self.settings, window.tally))
             self.epoch_rows = window.end_row
         return window
-
-    def _explain_emptiness(self, tally: Counter[str]) -> str:
-        if tally["other_side"]:
-            return (
-                f"held_out_fraction={self.settings.held_out_fraction} puts all {tally['other_side']} documents of "
-                f"{self.settings.files} on one side, and leaves the other none. Choose another share."
-            )
-        dropped = f"{tally['dropped_records']} are dropped by the transform, " if tally["dropped_records"] else ""
-        damaged = "".join(f" {name} is damaged." for name in damaged_files(tally)[:3])
-        return (
-            f"{self.settings.files} has nothing to train on: {tally['empty_records']} records are empty, {dropped}"
-            f"{tally['bad_records']} are bad, and there are no others.{damaged}\n"
-            "Check the files and the column, or leave this source out."
-        )
 
     def _survey_after(self, window: Window | None) -> Survey:
         if self._survey is None or self._survey.index != (window.index + 1 if window else 0):
@@ -139,10 +150,12 @@ class Source:
         return self._survey
 
     def _later_window(self, epoch: int, row: int) -> Window:
-        if not self._later_windows or self._later_windows[0].epoch != epoch:
+        if epoch not in self._later_windows:
             _, rows, checksums = self._all_blocks()
-            self._later_windows = cut_epoch(epoch, rows, checksums, self._config)
-        return self._later_windows[bisect.bisect_right(self._later_windows, row, key=lambda w: w.first_row) - 1]
+            kept = {other: windows for other, windows in self._later_windows.items() if other == epoch - 1}
+            self._later_windows = kept | {epoch: cut_epoch(epoch, rows, checksums, self._config)}
+        windows = self._later_windows[epoch]
+        return windows[bisect.bisect_right(windows, row, key=lambda window: window.first_row) - 1]
 
     def _all_blocks(self) -> np.ndarray:
         """Their numbers, rows and checksums, in the order of the files."""

@@ -33,6 +33,7 @@ class SourceBlocks:
         self.splits, self.recipe = splits, recipe
         self._cache, self._config = cache, config
         self._in_use: dict[int, _InUse] = {}
+        self.may_lose_blocks = bool(config.data_cache_max_bytes)  # Of those that the ledger knows.
 
     def request(self, lane: Lane, is_sure: bool) -> None:
         """Starts building, if that is this process's turn. Unless it `is_sure`, there may be no such block."""
@@ -47,6 +48,7 @@ class SourceBlocks:
         for order in orders.values():
             self._cache.start_opening(order)
         lost = {block for block, order in orders.items() if not self._cache.is_there(order)}
+        self.may_lose_blocks |= bool(lost)
         streams = {block % len(self.splits) for block in lost if orders[block].chunk_bytes}
         for block in sorted(
             lost.union(block for block in window if block % len(self.splits) in streams) if lost else ()
@@ -66,7 +68,7 @@ class SourceBlocks:
         if checksum is not None and block.checksum != checksum:
             raise DataError(
                 f"The contents of {name_files(entry.order.split)} no longer give the tokens that this run has used.\n"
-                "Put the old file back, or start a new run_name with load_parameters_path to keep the weights."
+                "Put the old file back, give these files a new name in sources, or use a new run_name."
             )
         if entry.plan is None or entry.plan_epoch != epoch:
             count = len(block.document_tokens)

@@ -37,6 +37,7 @@ class Splits:
                 room -= file.size
             else:
                 parts = max(1, -(-file.size // split_bytes)) if format.divisible and not file.compressed else 1
+                parts = min(parts, file.most_parts or parts)
                 self._groups.append([file])
                 self._first_split.append(self._first_split[-1] + parts)
                 room = split_bytes - file.size if format.groups else -1

@@ -64,6 +64,9 @@ class Survey:
         counts = self._block_rows, self._checksums, self._tally
         return Window(0, self.index, self._first_slot, self._first_row, *counts, *streams)
 
+    def first_fault(self) -> list[str]:
+        return [self._blocks.describe_fault(*self._first_fault)] if self._first_fault else []
+
     def _is_open(self) -> bool:
         """Whether blocks are missing, and no fault has been met that ends the run."""
         return self._first_slot + len(self._taken) != self._end_slot and not (self._first_fault and self._excess())

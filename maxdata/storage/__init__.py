@@ -14,7 +14,7 @@ from maxdata.storage.files import (
     remove_tree,
     writing,
 )
-from maxdata.storage.remote import Entry, RemotePath, read_ranges
+from maxdata.storage.remote import Entry, RemotePath, glob_matcher, read_ranges
 
 __all__ = [
     "Access",
@@ -24,6 +24,7 @@ __all__ = [
     "configure",
     "copy_tree",
     "describe",
+    "glob_matcher",
     "is_url",
     "join",
     "keep_secrets",

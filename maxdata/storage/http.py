@@ -79,12 +79,19 @@ class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
         stamp = headers.get("ETag") or headers.get("Last-Modified", "")
         return {"name": url, "type": "file", "size": int(size), "ETag": stamp}
 
-    async def _cat_file(self, url: str, start: int = 0, end: int | None = None, **_: Any) -> bytes:
+    async def _cat_file(
+        self, url: str, start: int = 0, end: int | None = None, size: int | None = None, **_: Any
+    ) -> bytes:
         wanted = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
         async with await self._fetch(url, **wanted) as response:
             self._check(response)
             if response.status == 206 and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise ConnectionError("another range than was asked for")
+            whole = response.headers.get("Content-Range" if response.status == 206 else "Content-Length", "")
+            whole = whole.rpartition("/")[2]
+            is_page = response.content_type == "text/html" and ".htm" not in url.lower()
+            if size is not None and (is_page or (whole.isdecimal() and int(whole) != size)):
+                raise ConnectionError(f"a web page, or another file than the one of {size} bytes that was listed")
             if response.status == 206 or end is None:
                 return bytes(await response.read())
             if start > _SKIP_BYTES and not self._has_warned:

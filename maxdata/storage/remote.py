@@ -7,7 +7,8 @@ import errno
 import functools
 import io
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
@@ -84,15 +85,17 @@ class RemotePath:
     def read_bytes(self) -> bytes:
         return bytes(self._call("cat_file", timeouts=_LISTING_TIMEOUTS if self.url.startswith("http") else 1))
 
-    def read_range(self, start: int, stop: int) -> bytes:
-        """Raises EOFError if the object ends before `stop`."""
+    def read_range(self, start: int, stop: int, size: int | None = None) -> bytes:
+        """Raises EOFError if the object ends before `stop`. A web server's answer must be of a file of `size` bytes."""
         if stop - start > _MOST_READ_BYTES:
             edges = range(start, stop, _MOST_READ_BYTES)
-            return b"".join(self.read_range(edge, min(edge + _MOST_READ_BYTES, stop)) for edge in edges)
+            return b"".join(self.read_range(edge, min(edge + _MOST_READ_BYTES, stop), size) for edge in edges)
+
+        expected: dict[str, Any] = {"size": size} if self.url.startswith(("http", "hf")) else {}
 
         def attempt() -> bytes | None:
             try:
-                content = self._request("cat_file", start=start, end=stop)
+                content = self._request("cat_file", start=start, end=stop, **expected)
             except Exception as error:
                 if status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return None
@@ -171,7 +174,8 @@ class RemoteFile(io.RawIOBase):
             self._run_bytes = self._run_bytes + len(self._buffer) - len(kept) if goes_on else 0
             ahead = min(max(self._run_bytes, _LEAST_READ_BYTES), _MOST_READ_BYTES)
             try:
-                fetched = self._path.read_range(start + len(kept), min(max(stop, start + ahead), self._size))
+                end = min(max(stop, start + ahead), self._size)
+                fetched = self._path.read_range(start + len(kept), end, self._size)
             except EOFError:
                 raise OSError(errno.ESTALE, "it has shrunk since it was listed", self.name) from None
             self._buffer_start, self._buffer = start, kept + fetched
@@ -206,4 +210,12 @@ def _entry(name: str, info: dict[str, Any]) -> Entry:
     stamp = next((info[key] for key in ("ETag", "generation", "etag") if info.get(key)), "")
     modified = info.get("LastModified") or info.get("mtime")
     seconds = modified.timestamp() if isinstance(modified, datetime.datetime) else 0.0
-    return Entry(name, int(info["size"]), str(stamp), seconds)
+    return Entry(name, int(info["size"]), str(stamp).strip('"'), seconds)
+
+
+def glob_matcher(pattern: str) -> Callable[[str], object]:
+    """For relative names. As on a disk, `**` within a name is `*`."""
+    from fsspec.utils import glob_translate
+
+    steps = (step if step == "**" else re.sub(r"\*+", "*", step) for step in pattern.split("/"))
+    return re.compile(glob_translate("/".join(steps))).match

@@ -20,6 +20,7 @@ from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.log import logger
 from maxdata.model.decoder import Weights
 from maxdata.training.metrics import perplexity
+from maxdata.training.start import Start
 from maxdata.training.step import Programs
 
 
@@ -41,7 +42,7 @@ def has_reached_target(loss: float | None, config: EvalConfig) -> bool:
 
 
 class Evaluator:
-    def __init__(self, config: Config, programs: Programs, layout: BatchLayout, revisions: dict[str, str]) -> None:
+    def __init__(self, config: Config, programs: Programs, layout: BatchLayout, start: Start) -> None:
         self.config = config.evaluation
         self._z_loss_multiplier = config.optimizer.z_loss_multiplier
         self._step = cluster.starting_together(programs.eval_step(layout))
@@ -53,7 +54,8 @@ class Evaluator:
         else:
             # Starting workers for each evaluation would take longer than reading without them.
             data = config.data.model_copy(update={"grain_worker_count": 0})
-            dataset = BatchDataset(open_corpus(data, "eval", config.run.base_output_directory, revisions), layout.rows)
+            corpus = open_corpus(data, "eval", config.run.base_output_directory, start.revisions, start.corpus)
+            dataset = BatchDataset(corpus, layout.rows)
             self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
             self._unreported = dataset.corpus
         next(self._batches)  # A wrong column or format shows now, not at the first evaluation.

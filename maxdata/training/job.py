@@ -58,8 +58,10 @@ def train(config: Config) -> None:
 def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> None:
     if corpus and progress.data_position and jax.process_index() == 0:
         accounts = take_account(corpus, Position.from_state(progress.data_position), progress.trained)
-        for line in describe_accounts(accounts):
+        for line in describe_accounts(accounts, counts_all=not progress.trained.from_step):
             logger.info(line)
+        if progress.trained.from_step:
+            logger.info(f"Trained rows and tokens are counted from step {progress.trained.from_step} on.")
         folder.record_accounts(progress, accounts)
 
 
@@ -79,7 +81,7 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
     evaluator = None
     if config.evaluation.eval_interval > 0:
         phase = progress.history.phases[-1]  # After any ramp.
-        evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, feed.layout), start.revisions)
+        evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, feed.layout), start)
         resources.callback(evaluator.close)
     state = _load_or_create_state(start, programs)
 

@@ -19,7 +19,7 @@ def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
     corpus, history = follow_run(config)
     if not history:
         history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
-        history = history.with_weights(0, corpus.weights(), config.data)
+        history = history.with_weights([], corpus.weights(), config.data)
     corpus = dataclasses.replace(corpus, stages=history.stages)
     with contextlib.closing(Stream(corpus, writes_ledger=corpus.ledger_directory is None)) as stream:
         for step in steps:
@@ -27,6 +27,8 @@ def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
             rows = stream.locate(wanted.start, wanted.stop)
             if not rows:
                 return
+            for row in (row for row in rows if not corpus.sources[stream.sources.index(row.source)].root):
+                raise DataError(f"The run does not know where {row.source.settings.name} lies. Name it, with a weight.")
             batch = stream.read(rows, len(rows))
             for place, row in enumerate(rows):
                 yield {
@@ -58,8 +60,7 @@ def follow_run(config: Config) -> tuple[Corpus, History | None]:
 
 
 def _has_same_weights(corpus: Corpus, history: History) -> bool:
-    planned = history.with_weights(0, corpus.weights(), corpus.config)
-    return [stage.shares() for stage in planned.stages] == [stage.shares() for stage in history.stages]
+    return history.with_weights([], corpus.weights(), corpus.config).shares() == history.shares()
 
 
 def _assumed_devices(config: Config) -> int:

@@ -54,14 +54,15 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
     step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
     known_sources = len(position.get("source_rows", ()))
     history, manifest = saved.history if saved else History(), Manifest.of(corpus) if corpus else None
+    moved: list[int] = []
     if saved and origin:
-        corpus, manifest = _hold_data(corpus, saved, origin, state_checkpoint)
+        corpus, manifest, moved = _hold_data(corpus, saved, origin, state_checkpoint)
     data_digest = manifest.digest() if manifest else "synthetic"
     row = Position.from_state(position).row if position else history.rows_of_step(step - 1).stop if step else 0
     history = history.with_batches(step, row, config.batch, config.data, devices)
     if corpus:
         history = dataclasses.replace(history, stages=history.stages or list(corpus.stages))
-        history = history.with_weights(row, corpus.weights(), config.data)
+        history = history.with_weights(position.get("source_rows", []), corpus.weights(), config.data)
         corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
         position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
     if len(set(cluster.exchange("the data check", f"{data_digest} {history}"))) > 1:
@@ -75,6 +76,8 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
     if corpus and position:
         with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             stream.check(Position.from_state(position))
+            for index in moved:  # Other files with the same names and sizes must not take a source's place.
+                stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)
     steps = _run_length(config, corpus, history)
     schedule_steps = _schedule_length(config, saved, steps)
     if saved and not resumed and steps <= step:
@@ -111,18 +114,19 @@ def _open_data(config: Config, origin: RunFolder | None) -> tuple[Corpus | None,
 
 def _hold_data(
     corpus: Corpus | None, saved: Progress, origin: RunFolder, checkpoint: Location | None
-) -> tuple[Corpus | None, Manifest | None]:
-    """The corpus as the checkpoint knew it, and then the sources that are new."""
-    known, manifest = None, None
+) -> tuple[Corpus | None, Manifest | None, list[int]]:
+    """The corpus as the checkpoint knew it and then the new sources, its manifest, and the sources that have moved."""
+    known, manifest, moved = None, None, []
     if corpus and saved.data_position:
         known = (origin.read_manifest() or Manifest.of(corpus)).first(len(saved.data_position["source_rows"]))
         corpus, manifest = known.hold(corpus, origin.manifest)
+        moved = [at for at, was in enumerate(known.sources) if was.get("root") != manifest.sources[at].get("root")]
     if saved.data_digest != (known.digest() if known else None if corpus else "synthetic"):
         raise DataError(
             f"The checkpoint {checkpoint} was trained on other data, or with other data settings.\n"
             "To keep only its weights, use a new run_name and load_parameters_path."
         )
-    return corpus, manifest
+    return corpus, manifest, moved
 
 
 def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Location | None:

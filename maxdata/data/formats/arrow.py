@@ -51,6 +51,9 @@ class Arrow(Format):
         elif batches := range(*part.range_of(len(footer[1]))):
             yield from _read_batches(part, batches, *footer)
 
+    def most_parts(self, part: Part) -> int:
+        return len((_footer(whole_file(part)) or ([], []))[1]) or 1
+
     def records_before(self, part: Part) -> int:
         offsets = (_footer(whole_file(part)) or ([], []))[1]
         return sum(_rows_at(whole_file(part), offset) for offset in offsets[: part.range_of(len(offsets))[0]])

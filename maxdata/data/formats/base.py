@@ -19,6 +19,7 @@ class File:
     stamp: str  # Changes with the contents.
     format: str
     compressed: bool = False  # As a whole.
+    most_parts: int = 0  # If it is known to have only so many row groups or the like.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ReadOptions:
     wants_ids: bool = False
     text_split: str = "file"
     text_delimiter: str = ""
+    expected_columns: tuple[str, ...] = ()  # Helps to find a header, even if all columns are needed.
+    tsv_quoting: bool | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Part:
 
     def open_stream(self) -> io.BufferedReader:
         """The whole file from its start, decompressed if need be. Reading may raise DamagedFile."""
-        return decompressed(self.open())
+        return decompressed(self.open(), must_be_compressed=bool(self.file and self.file.compressed))
 
 
 class Format(abc.ABC):
@@ -75,6 +78,10 @@ class Format(abc.ABC):
     def recognises(self, head: bytes) -> bool:
         """Whether a file that starts so, after decompression, is in this format."""
         return False
+
+    def most_parts(self, part: Part) -> int:
+        """For a divisible file, if it holds only so many pieces that can be read apart. Asked of a few large files."""
+        return 0
 
     def records_before(self, part: Part) -> int:
         """How many records the file's earlier parts hold."""

@@ -34,12 +34,14 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for codec, signature in _SIGNATURES.items() if re.match(signature, head)), None)
 
 
-def decompressed(file: BinaryIO) -> io.BufferedReader:
+def decompressed(file: BinaryIO, must_be_compressed: bool = False) -> io.BufferedReader:
     """Takes the file over. One that is not compressed is read as it is."""
     try:
-        codec = codec_of(file.read(10))
+        codec = codec_of(head := file.read(60))
         file.seek(0)
-    except OSError:
+        if must_be_compressed and not codec:
+            raise DamagedFile(f"its name says that it is compressed, but it starts with {head!r}")
+    except (OSError, DamagedFile):
         file.close()
         raise
     return io.BufferedReader(_Reader(file, codec), _INPUT_BYTES)

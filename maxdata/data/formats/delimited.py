@@ -15,6 +15,7 @@ from maxdata.data.formats.columns import repeated_column
 from maxdata.data.formats.encodings import text_encoding, utf8_chunks
 from maxdata.data.formats.records import MAX_RECORD_BYTES, BadRecord, DamagedFile, Record, missing_column
 from maxdata.data.formats.table_layout import Layout, find_layout
+from maxdata.errors import DataError
 
 _HEAD_BYTES = 2**18
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -40,9 +41,10 @@ class Csv(Format):
 
     def _numbered_records(self, part: Part) -> Iterator[tuple[int, Record]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # Python has one for the whole process.
-        layout = find_layout(*_read_head(part), self.usual_delimiter, part.options.columns)
+        columns, quoting = part.options.columns or part.options.expected_columns, part.options.tsv_quoting
+        layout = find_layout(*_read_head(part), self.usual_delimiter, columns, quoting)
         with part.open_stream() as stream:
-            rows = _Rows(stream, layout).read()
+            rows = _Rows(stream, layout, part).read()
             _, names = next(rows, (0, None))
             if names is None:
                 raise DamagedFile("it is empty, without even a header")
@@ -58,7 +60,7 @@ class Csv(Format):
 
 class Tsv(Csv):
     name = "tsv"
-    file_names = re.compile(r"\.(tsv|tab)([-_.]?\d[\w-]*)?$")
+    file_names = re.compile(r"\.tsv([-_.]?\d[\w-]*)?$")
     usual_delimiter = "\t"
 
 
@@ -80,11 +82,14 @@ def _read_head(part: Part) -> tuple[str, bool]:
 class _Rows:
     """Feeds Python's CSV reader, which would otherwise take any amount for one row."""
 
-    def __init__(self, stream: io.BufferedReader, layout: Layout) -> None:
+    def __init__(self, stream: io.BufferedReader, layout: Layout, part: Part) -> None:
         encoding, mark_bytes = text_encoding(stream.peek(4))
         stream.read(mark_bytes)
         self._text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "replace", "")
-        self._layout = layout
+        self._layout, self._path = layout, part.path
+        self._is_guessing = layout.delimiter == "\t" and layout.has_quoting and part.options.tsv_quoting is None
+        self._header_tabs = 0
+        self._has_quoted_cell, self._looks_like_rows = False, True  # Of the row's lines so far.
         self._line, self._number = "", 0  # The latest line.
         self._row_start, self._room, self._marks = 1, MAX_RECORD_BYTES, 0  # Marks: line ends and delimiters.
         self._has_ended = False
@@ -95,6 +100,8 @@ class _Rows:
         blank = f" \t\r\n{self._layout.delimiter}"
         self._row_start, blank_rows = self._layout.lines_above + 1, 0
         while (row := self._next_row(reader)) is not None:
+            if self._is_guessing:
+                self._check_guess(row)
             if isinstance(row, BadRecord) or self._line.lstrip(blank):
                 yield self._row_start, row
                 self._room, blank_rows = MAX_RECORD_BYTES, 0
@@ -102,12 +109,25 @@ class _Rows:
                 raise DamagedFile(f"it has {_MOST_BLANK_ROWS:,} blank rows on end", is_cut_short=True)
             self._row_start, self._marks = self._number + 1, 0
 
+    def _check_guess(self, row: list[str] | BadRecord) -> None:
+        """Quotation marks in a TSV may be text. Where the row reads well either way, the user must say."""
+        needs_quotes = isinstance(row, list) and any(re.search(r'["\t\n]', cell) for cell in row)
+        is_needless = self._has_quoted_cell and not needs_quotes and not self._layout.is_quoting_sure
+        if is_needless or (self._number > self._row_start and self._header_tabs and self._looks_like_rows):
+            raise DataError(
+                f"{self._path}, line {self._row_start}: a cell starts with a quotation mark, which may be text or "
+                "may enclose the cell.\nSet tsv_quoting=false if it is text, or true if a spreadsheet wrote the file."
+            )
+        self._header_tabs = self._header_tabs or self._line.count("\t")
+        self._has_quoted_cell, self._looks_like_rows = False, True
+
     def _next_row(self, reader: Any) -> list[str] | BadRecord | None:
         try:
             return next(reader, None)
         except csv.Error:
             if self._has_ended:
                 reason = f"it is cut short, or a quote in the row on line {self._row_start} is never closed"
+                reason += "; if quotes are text there, set tsv_quoting=false" if self._is_guessing else ""
                 raise DamagedFile(reason, is_cut_short=True) from None
             if self._number > self._row_start:  # Which of the following lines start a row cannot be told.
                 reason = f"a quote in the row on line {self._row_start} is not closed properly on line {self._number}"
@@ -126,6 +146,9 @@ class _Rows:
                     f"{_MOST_MARKS_IN_ROW:,} lines and delimiters; close its quote, or cut it into several documents",
                     is_cut_short=True,
                 )
+            if self._is_guessing:
+                self._has_quoted_cell |= line.startswith('"') or '\t"' in line
+                self._looks_like_rows &= line.count("\t") == self._header_tabs
             # Whatever changed the file's line ends changed those within cells too.
             self._line = line[: -len(line_end)] + "\n" if line_end != "\n" and line.endswith(line_end) else line
             yield self._line

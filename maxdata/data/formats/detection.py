@@ -1,18 +1,20 @@
 """Tells a file's format from its name and its first bytes."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from maxdata.data.formats import FORMATS, DamagedFile, File, Format, compression
+from maxdata.data.formats import FORMATS, DamagedFile, File, Format, Part, compression
+from maxdata.data.formats.json_array import holds_array
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Entry, is_url, join, open_file
 from maxdata.storage.clients import CONNECTIONS
 
 _HEAD_BYTES = 4096
 _MOST_OPENED_FILES = 64  # With more, names are trusted, so that the first step does not wait for each file.
-_UNREAD_NAMES = re.compile(r"\.(zip|tar|tgz|7z|rar|lz4|br|xlsx?|docx?|pdf|np[yz]|pkl|pt|h5|bin|idx)(-\d[\w-]*)?$")
+_UNREAD_NAMES = re.compile(r"\.(zip|tar|tgz|7z|xlsx?|docx?|pdf|pkl|bin|idx)(-\d[\w-]*)?$")
 
 
 def check_file_type(file_type: str) -> None:
@@ -42,6 +44,8 @@ def _detect(root: str, entry: Entry, given: Format | None, opens_all: bool, spli
 
     path = join(root, entry.name)
     head, is_compressed = _read_head(path, entry.size)
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise DataError(f"{path} is only a Git LFS pointer to the data. Run `git lfs pull` there.")
     format = given or _by_content(name, head, named)
     if format is None:
         hint = " A Megatron .bin needs its .idx beside it." if name.endswith(".bin") else ""
@@ -51,7 +55,13 @@ def _detect(root: str, entry: Entry, given: Format | None, opens_all: bool, spli
         )
     if is_compressed and not format.compressible:
         raise DataError(f"{path} is a compressed {format.name} file, which is read by ranges. Decompress it.")
-    return File(entry.name, entry.size, entry.stamp, format.name, is_compressed or bool(suffixes and not entry.size))
+    is_compressed = is_compressed or bool(suffixes and format.compressible)
+    file = File(entry.name, entry.size, entry.stamp, format.name, is_compressed)
+    try:
+        most_parts = format.most_parts(Part(path, file=file)) if entry.size > split_bytes else 0
+    except DamagedFile:  # Told when it is read.
+        most_parts = 1
+    return dataclasses.replace(file, most_parts=most_parts)
 
 
 def _by_content(name: str, head: bytes, named: Format | None) -> Format | None:
@@ -59,8 +69,7 @@ def _by_content(name: str, head: bytes, named: Format | None) -> Format | None:
     if signed := [format for format in fitting if format.has_signature]:
         return named if named in signed else signed[0]
     format = named or (fitting[0] if fitting and not _UNREAD_NAMES.search(name) else None)
-    is_array = format is FORMATS["jsonl"] and FORMATS["json"] in fitting
-    return FORMATS["json"] if is_array else format
+    return FORMATS["json"] if format is FORMATS["jsonl"] and holds_array(name, head) else format
 
 
 def _read_head(path: str, size: int) -> tuple[bytes, bool]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 
 from maxdata.credentials import ALIKE
 from maxdata.data.formats.encodings import text_encoding
@@ -31,6 +32,10 @@ def listed_names(root: str, lists: list[str]) -> dict[str, str]:
             if "\0" in line:
                 raise DataError(f"{path}, line {number} is not a file's name. Save the list as UTF-8 text.")
             name = os.path.normpath(os.path.join(os.path.dirname(list_name), line))
+            if is_url(root) and os.path.isabs(line):
+                raise DataError(f"{path}, line {number} is an absolute path. Give a relative one, or an address.")
+            if root.startswith("http"):
+                name = os.path.normpath(os.path.join(os.path.dirname(list_name), urllib.parse.quote(line)))
             name = keep_secrets(line) if is_url(line) else name
             if is_url(line) and written.setdefault(name, line) != line:
                 raise DataError(f"{path}, line {number}: {ALIKE.format(name)}")

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.compression import SUFFIX
 from maxdata.data.formats.encodings import head_as_text, utf8_chunks
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _LONGEST_WORD = 32  # An error nearer than this to the buffer's end may be a word that goes on.
 
 
@@ -20,21 +22,28 @@ class JsonArray(Format):
 
     def recognises(self, head: bytes) -> bool:
         text = head_as_text(head)
-        is_list_on_a_line = re.match(r"\s*\[.*\]\s*\n\s*\{", text)  # That is a bad line of JSONL.
-        return not is_list_on_a_line and bool(re.match(r'\s*(\[\s*(\{\s*["}]|"|\]\s*$)|\{\s*\n\s*")', text))
+        is_list_on_a_line = re.match(r"\s*\[.*\]\s*\n\s*[{[]", text)  # That is a bad line of JSONL.
+        return not is_list_on_a_line and bool(re.match(r'\s*(\[\s*(\{\s*["}]|\]\s*$)|\{\s*\n\s*")', text))
 
     def read(self, part: Part) -> Iterator[Record]:
         with part.open_stream() as stream:
             for value in _Parser(utf8_chunks(stream)).records():
-                is_record = isinstance(value, dict | str)
+                is_record = isinstance(value, dict | str | BadRecord)
                 yield value if is_record else BadRecord(f"it is a JSON {type(value).__name__}, not an object")
+
+
+def holds_array(name: str, head: bytes) -> bool:
+    """Text and JSONL may start as an array of strings does, so for those the name must agree."""
+    is_named_so = JsonArray.file_names.search(SUFFIX.sub("", name.lower()))
+    return JsonArray().recognises(head) or bool(is_named_so and re.match(r'\s*\[\s*"', head_as_text(head)))
 
 
 class _Parser:
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
-        self._utf8 = codecs.getincrementaldecoder("utf-8")()
-        self._decoder = json.JSONDecoder()
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self._has_undecoded_bytes = False
+        self._decoder = json.JSONDecoder(strict=False)
         self._text, self._at = "", 0
         self._damage: DamagedFile | None = None  # Told once the records before it are used up.
 
@@ -48,6 +57,8 @@ class _Parser:
             while mark == ",":
                 yield self._value()
                 mark = self._take(",]")
+            if self._peek():
+                raise DamagedFile("more follows its array; write one array, or one object on each line")
 
     def _take(self, marks: str) -> str:
         mark = self._peek()
@@ -70,8 +81,9 @@ class _Parser:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
                 if isinstance(value, dict | str) or end + _LONGEST_WORD < len(self._text) or not self._read_more():
+                    is_undecoded = self._has_undecoded_bytes and _UNDECODED.search(self._text, self._at, end)
                     self._at = end
-                    return value
+                    return BadRecord("it is not valid UTF-8; save the file as UTF-8") if is_undecoded else value
             except json.JSONDecodeError as error:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos + _LONGEST_WORD > len(self._text)
                 if not may_go_on or not self._read_more():
@@ -90,9 +102,7 @@ class _Parser:
             while wanted >= 0 and not self._damage and (chunk := next(self._chunks, None)) is not None:
                 added.append(self._utf8.decode(chunk))
                 wanted -= len(added[-1])
-        except UnicodeDecodeError as error:
-            added.append(error.object[: error.start].decode())
-            self._damage = DamagedFile("it is not valid UTF-8; save the file as UTF-8", is_cut_short=True)
+                self._has_undecoded_bytes |= _has_surrogates(added[-1])
         except DamagedFile as damage:
             self._damage = damage
         if any(added):
@@ -100,3 +110,11 @@ class _Parser:
         elif self._damage:
             raise self._damage
         return any(added)
+
+
+def _has_surrogates(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False

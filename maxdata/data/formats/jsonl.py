@@ -8,7 +8,7 @@ import orjson
 
 from maxdata.data.formats.base import Part
 from maxdata.data.formats.encodings import head_as_text
-from maxdata.data.formats.json_array import JsonArray
+from maxdata.data.formats.json_array import JsonArray, holds_array
 from maxdata.data.formats.lines import LineFormat
 from maxdata.data.formats.records import BadRecord, Record
 from maxdata.errors import DataError
@@ -45,7 +45,11 @@ class JsonLines(LineFormat):
             except RecursionError:
                 return BadRecord("it is not valid JSON, or nests more than about 1,000 levels deep")
             except ValueError as error:
-                cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                cause = (
+                    f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
+                )
                 start = line[:60].decode(errors="replace")
                 return BadRecord(f"it is not valid JSON ({cause}): {start!r}; write one whole object per line")
         if not isinstance(value, dict):
@@ -56,4 +60,4 @@ class JsonLines(LineFormat):
 def _is_array(part: Part) -> bool:
     """Among many files, small ones are not opened when they are listed."""
     with part.open_stream() as stream:
-        return JsonArray().recognises(stream.read1(4096))
+        return holds_array(part.path, stream.read1(4096))

@@ -45,6 +45,9 @@ class Parquet(Format):
                 else:
                     yield from _read_group(table, gate, group, paths, part.options.wants_ids)
 
+    def most_parts(self, part: Part) -> int:
+        return len(_rows_by_group(whole_file(part))) or 1
+
     def records_before(self, part: Part) -> int:
         rows = _rows_by_group(whole_file(part))
         return sum(rows[: part.range_of(len(rows))[0]])
