@@ -1,10 +1,12 @@
 """Finds the files of a source."""
 
+import contextlib
 import dataclasses
 import errno
 import glob
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -155,7 +157,7 @@ def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) ->
 
 
 def _describe(path: str, name: str) -> Entry:
-    if not os.path.isfile(path):
-        raise DataError(f"{path} is a broken link, a pipe or a device. maxdata needs files that it can read again.")
-    status = os.stat(path)
-    return Entry(name, status.st_size, str(status.st_mtime_ns))
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return Entry(name, status.st_size, str(status.st_mtime_ns))
+    raise DataError(f"{path} is a broken link, a pipe or a device. maxdata needs files that it can read again.")

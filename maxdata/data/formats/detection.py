@@ -25,8 +25,18 @@ def check_file_type(file_type: str) -> None:
 def detect_formats(root: str, entries: Sequence[Entry], file_type: str, split_bytes: int) -> list[File]:
     check_file_type(file_type)
 
+    given, opens_all = FORMATS.get(file_type), len(entries) <= _MOST_OPENED_FILES
+    searches = [(re.compile(format.file_names).search, format) for format in FORMATS.values()]
+    is_named_json = re.compile(FORMATS["json"].file_names).search
+
     def detect(entry: Entry) -> File:
-        return _detect(root, entry, FORMATS.get(file_type), len(entries) <= _MOST_OPENED_FILES, split_bytes)
+        name, suffixes = compression.SUFFIX.subn("", entry.name.lower())
+        named = given or next((format for search, format in searches if search(name)), None)
+        if named and not opens_all:
+            may_be_large_array = entry.size > split_bytes and not given and is_named_json(name)
+            if named.compressible if suffixes else not may_be_large_array:
+                return File(entry.name, entry.size, entry.stamp, named.name, bool(suffixes))
+        return _look_into(root, entry, given, named, split_bytes)
 
     if not is_url(root):
         return list(map(detect, entries))
@@ -34,14 +44,8 @@ def detect_formats(root: str, entries: Sequence[Entry], file_type: str, split_by
         return list(pool.map(detect, entries))
 
 
-def _detect(root: str, entry: Entry, given: Format | None, opens_all: bool, split_bytes: int) -> File:
+def _look_into(root: str, entry: Entry, given: Format | None, named: Format | None, split_bytes: int) -> File:
     name, suffixes = compression.SUFFIX.subn("", entry.name.lower())
-    named = given or next((format for format in FORMATS.values() if re.search(format.file_names, name)), None)
-    may_be_array = not given and re.search(FORMATS["json"].file_names, name) is not None
-    is_doubtful = (named and not named.compressible) if suffixes else (may_be_array and entry.size > split_bytes)
-    if named and not opens_all and not is_doubtful:
-        return File(entry.name, entry.size, entry.stamp, named.name, bool(suffixes))
-
     path = join(root, entry.name)
     head, is_compressed = _read_head(path, entry.size)
     if head.startswith(b"version https://git-lfs.github.com/spec/"):

@@ -51,7 +51,7 @@ def claim_shards(root: str, pattern: str, entries: dict[str, Entry]) -> list[Fil
         entry = find(root, name, entries, is_guess=True)
         return _read_index(root, entry, posixpath.dirname(name) in folders) if entry else None
 
-    names = {name for name in entries if posixpath.basename(name) == _INDEX}
+    names = {name for name in entries if name.rpartition("/")[2] == _INDEX}
     ordered = sorted(names | {posixpath.join(folder, _INDEX) for folder in folders})
     read = zip(ordered, for_each(root, read_index, ordered), strict=True)
     indexes = {name: shards for name, shards in read if shards is not None}

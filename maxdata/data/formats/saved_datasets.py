@@ -17,11 +17,11 @@ _MAX_JSON_BYTES = 2**24
 
 def claim_shards(root: str, entries: dict[str, Entry]) -> list[Entry]:
     """Takes all files of such folders out of `entries`."""
-    for name in [name for name in entries if posixpath.basename(name) == _SPLITS]:
+    for name in [name for name in entries if name.rpartition("/")[2] == _SPLITS]:
         if name in entries:  # It may have lain in a split that is left out.
             _keep_train_split(root, name, entries)
     shards = []
-    for name in [name for name in entries if posixpath.basename(name) == _STATE]:
+    for name in [name for name in entries if name.rpartition("/")[2] == _STATE]:
         shards += _claim_folder(root, name, entries)
     return shards
 
