@@ -28,7 +28,7 @@ VERSION = 2  # Raise it when the same files and settings would give other bytes.
 
 _PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, index bytes, pages
 _MAGIC = b"MAXDATA" + bytes([VERSION])
-_PAGE_TOKENS, _REMOTE_PAGE_TOKENS = 4096, 64
+_PAGE_TOKENS, _REMOTE_PAGE_TOKENS = 2048, 64
 _PIECES_BEFORE_WHOLE = 8  # By then, requests have cost about as much as all of a block's bytes.
 
 Piece = Sequence[int]  # Document, first pair within it, number of pairs. It has one token more than pairs.
