@@ -46,11 +46,6 @@ def _corpus(_own_working_directory):
     compress(write_jsonl("stream.jsonl", numbered_documents([17] * 100)))
 
 
-def heeds_ctrl_c():
-    """A shell has what it starts in the background ignore it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def sizes():
     return {path: path.stat().st_size for path in BLOCKS.glob("*/[!.]*")}
 
@@ -79,7 +74,8 @@ def test_prepare_names_a_bad_record_or_counts_it(capsys):
 def test_j1_an_interrupted_prepare_leaves_no_worker_and_goes_on_where_it_was(number):
     compress(write_jsonl("stream.jsonl", [[1] * 125] * 3000))
     argv = [sys.executable, "-m", "maxdata", "prepare", *SETTINGS]
-    process = subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, preexec_fn=heeds_ctrl_c)
+    # A shell has what it starts in the background ignore Ctrl-C.
+    process = subprocess.Popen(["env", "--default-signal=INT", *argv], stderr=subprocess.PIPE, text=True)
     wait_until(lambda: len(sizes()) > 50)
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)

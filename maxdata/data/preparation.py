@@ -8,6 +8,8 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,6 +26,7 @@ from maxdata.processes import exit_with_parent, usable_cores
 from maxdata.storage import configure
 
 _ORDERS_PER_PROCESS = 4
+_TIDY_UP_SECONDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _splits_of(
 
 @contextlib.contextmanager
 def _workers(count: int, sources: Sequence[tuple[Corpus, SourceFiles]]) -> Iterator[tuple[Any, Any]]:
-    """They are killed at the end: blocks are published atomically, so no moment is a bad one."""
+    """At the end they get a moment to remove what they have half written."""
     import cloudpickle  # A user's transform may be in no module that a worker could import.
 
     context = multiprocessing.get_context("spawn")
@@ -120,7 +123,12 @@ def _workers(count: int, sources: Sequence[tuple[Corpus, SourceFiles]]) -> Itera
         yield orders, take_result
     finally:
         orders.cancel_join_thread()
-        for worker in filter(lambda worker: worker.pid, workers):
+        started = [worker for worker in workers if worker.pid]
+        for worker in started:
+            worker.terminate()
+        deadline = time.monotonic() + _TIDY_UP_SECONDS
+        for worker in started:
+            worker.join(max(deadline - time.monotonic(), 0))
             worker.kill()
             worker.join()
 
@@ -128,6 +136,8 @@ def _workers(count: int, sources: Sequence[tuple[Corpus, SourceFiles]]) -> Itera
 def _work(parent_pid: int, count: int, pickled_sources: bytes, orders: Any, results: Any) -> None:
     exit_with_parent(parent_pid)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    results.cancel_join_thread()
     os.environ.setdefault("RAYON_NUM_THREADS", str(max(usable_cores() // count, 1)))  # The tokenizer's own threads.
     import cloudpickle
 
