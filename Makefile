@@ -7,16 +7,16 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs s3-server
+.PHONY: demo test quick lint docs s3-server reference
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
 	$(BIN)/python -m maxdata.train base.yml run_name=demo
 
-test: $(VENV)/.installed-dev s3-server ## All tests
+test: $(VENV)/.installed-dev s3-server reference ## All tests
 	$(PYTEST)
 
-quick: $(VENV)/.installed-dev s3-server ## The tests that start no training job
+quick: $(VENV)/.installed-dev s3-server reference ## The tests that start no training job
 	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.installed-dev
@@ -32,6 +32,13 @@ s3-server: ## Fetch the S3 server for the tests, unless it is on PATH. Without i
 	@command -v weed >/dev/null || test -x "$(TOOLS)/bin/weed" \
 		|| micromamba create --yes --quiet --prefix "$(TOOLS)" --channel conda-forge $(SEAWEEDFS) \
 		|| echo "Could not fetch SeaweedFS with micromamba, so the S3 tests cannot run."
+
+reference: .reference/.installed ## Transformers, PEFT and PyTorch, which the tests compare with
+
+.reference/.installed: tests/reference/requirements.txt
+	$(PYTHON) -m venv .reference
+	.reference/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --requirement $<
+	touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

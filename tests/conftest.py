@@ -7,7 +7,7 @@ import pytest
 
 from maxdata.storage import access
 
-pytest_plugins = ["store_fixtures"]
+pytest_plugins = ["reference_fixtures", "store_fixtures"]
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tiny models take longer to compile than to run.

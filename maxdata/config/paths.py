@@ -17,7 +17,7 @@ from maxdata.storage import is_url, join
 from maxdata.storage.access import SCHEMES
 
 _OUTPUTS = ("base_output_directory", "data_cache_dir", "jax_cache_dir", "metrics_file")
-_INPUTS = ("load_parameters_path", "load_full_state_path", "grain_train_mixture_config_path")
+_INPUTS = ("load_parameters_path", "load_full_state_path", "grain_train_mixture_config_path", "chat_template_path")
 _WRITABLE_SCHEMES = ("gs", "s3")
 
 
@@ -86,4 +86,4 @@ def _find_input(key: str, folder: Path | str, path: str) -> str:
 def _is_hub_name(name: str, local_path: str) -> bool:
     looks_local = os.path.exists(local_path) or ("/" in name and os.path.isdir(os.path.dirname(local_path)))
     is_file_name = re.search(r"\.(json|model|spm)$|(^|/)tokenizer\.", name)
-    return not looks_local and not is_file_name and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name))
+    return not looks_local and not is_file_name and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", name))
