@@ -2,23 +2,29 @@
 
 import contextlib
 import errno
+import hashlib
 import os
+import re
 from pathlib import Path
 
 from maxdata.config import DataConfig
 from maxdata.config.schema import BYTE_TOKENIZER
+from maxdata.data.tokenizers import settings
 from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import Location, is_url, locate
+from maxdata.storage.hub_models import fetch_model_files
 
 __all__ = ["Tokenizer", "load_tokenizer"]
 
-_MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
-_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 # A web server answers for a folder with a page, with nothing, or with a refusal, which may also mean "no such file".
 _FOLDER_ERRNOS = (errno.EISDIR, errno.ENOTSUP, errno.ENOENT, errno.EACCES)
-_CHOICES = f"Set tokenizer_path to a SentencePiece file, a tokenizer.json, a folder, a hub name or {BYTE_TOKENIZER}."
+_CHOICES = (
+    "Set tokenizer_path to a SentencePiece or tiktoken file, a tokenizer.json, a vocab.json, a folder, a hub name or "
+    f"{BYTE_TOKENIZER}."
+)
 
 
 def load_tokenizer(config: DataConfig) -> Tokenizer:
@@ -26,32 +32,53 @@ def load_tokenizer(config: DataConfig) -> Tokenizer:
     if not name:
         raise ConfigError(f"tokenizer_path is empty. {_CHOICES}")
     if name == BYTE_TOKENIZER:
-        return ByteTokenizer(BYTE_TOKENIZER.encode())
-    path = locate(name) if os.path.isabs(name) or is_url(name) else _download(name, config.hf_access_token)
+        tokenizer: Tokenizer = ByteTokenizer(BYTE_TOKENIZER.encode())
+    else:
+        tokenizer = _open(locate(name) if os.path.isabs(name) or is_url(name) else _download(name, config))
+    if config.special_tokens_in_text:
+        tokenizer.special_tokens_in_text = True
+        tokenizer.digest = hashlib.sha256((tokenizer.digest + tokenizer.pipeline.digest).encode()).hexdigest()
+    if config.special_tokens_in_text or config.use_sft:  # Only these reach the tokens that the settings add.
+        tokenizer.vocab_size = max(tokenizer.vocab_size, tokenizer.pipeline.vocab_size)
+    return tokenizer
+
+
+def _open(path: Location) -> Tokenizer:
     try:
-        path, content = _read_model(path)
+        path, content = _read_model(path.parent / "vocab.json" if path.name == settings.MERGES_FILE else path)
         content = content.removeprefix(b"\xef\xbb\xbf")
         is_json = content.lstrip()[:1] == b"{"
-        settings = _read_settings(path.parent) if is_json else []
+        files = _read_settings(path.parent) if is_json or path.name in _MODEL_FILES else {}
+        if is_vocabulary := is_json and _is_vocabulary(content):
+            files[settings.MERGES_FILE] = (path.parent / settings.MERGES_FILE).read_bytes()
     except OSError as error:
         raise ConfigError(
             f"Cannot read the tokenizer {error.filename or path}: {error.strerror}.\n{_CHOICES}"
         ) from None
+    from maxdata.data.tokenizers import huggingface, vocabularies
+
     try:
         if is_json:
-            from maxdata.data.tokenizers.huggingface import HuggingFaceTokenizer
-
-            return HuggingFaceTokenizer(content, *settings)
+            return (vocabularies.MergesTokenizer if is_vocabulary else huggingface.HuggingFaceTokenizer)(content, files)
+        if vocabularies.TiktokenTokenizer.FIRST_LINE.match(content):
+            return vocabularies.TiktokenTokenizer(content, files)
         from maxdata.data.tokenizers.sentencepiece_model import SentencePieceTokenizer
 
         if not content:
             raise ValueError("the file is empty")
-        return SentencePieceTokenizer(content)
+        return SentencePieceTokenizer(content, files)
+    except ConfigError:
+        raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(
-            f"{path} is neither a SentencePiece model nor a tokenizer.json ({type(error).__name__}: {error}).\n"
-            f"{_CHOICES}"
+            f"{path} is neither a SentencePiece model nor another tokenizer that maxdata reads "
+            f"({type(error).__name__}: {error}).\n{_CHOICES}"
         ) from None
+
+
+def _is_vocabulary(content: bytes) -> bool:
+    """Its first value is an id. In a tokenizer.json, it is a version or a step."""
+    return bool(re.match(rb'\s*\{\s*"([^"\\]|\\.)*"\s*:\s*\d', content))
 
 
 def _read_model(path: Location) -> tuple[Location, bytes]:
@@ -72,43 +99,32 @@ def _read_model(path: Location) -> tuple[Location, bytes]:
     return path, path.read_bytes()
 
 
-def _read_settings(folder: Location) -> list[bytes]:
-    contents = []
-    for file in _SETTINGS_FILES:
+def _read_settings(folder: Location) -> dict[str, bytes]:
+    contents = {}
+    for file in settings.FILES:
+        if file == settings.TOOL_TEMPLATE_FILE and "chat_template.jinja" not in contents:
+            continue
         try:
-            contents.append((folder / file).read_bytes())
+            contents[file] = (folder / file).read_bytes()
         except FileNotFoundError:
             continue
         except PermissionError:
             if isinstance(folder, Path):
                 raise
-            # A signed address opens one file only.
-            logger.warning(f"Access to {folder / file} is denied, so BOS and EOS are chosen without it.")
+            if file in settings.NAMING_FILES:  # A signed address opens one file only.
+                logger.warning(f"Access to {folder / file} is denied, so BOS and EOS are chosen without it.")
     return contents
 
 
-def _download(name: str, token: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file, token=token or None))
-        except RemoteEntryNotFoundError:
-            return None
-
+def _download(name: str, config: DataConfig) -> Path:
     try:
-        model = next(filter(None, map(fetch, _MODEL_FILES)), None)
-        if model is None:
-            raise FileNotFoundError(f"it has none of {', '.join(_MODEL_FILES)}")
-    except Exception as error:
+        for model in _MODEL_FILES:
+            wanted = [model, *settings.FILES, *([settings.MERGES_FILE] if model == "vocab.json" else [])]
+            if (path := fetch_model_files(name, wanted, config.hf_access_token) / model).exists():
+                return path
+        raise OSError(f"it has none of {', '.join(_MODEL_FILES)}")
+    except OSError as error:
         raise ConfigError(
             f"tokenizer_path={name} is not at {os.path.abspath(name)}, and cannot be had from the Hugging Face hub: "
-            f"{str(error).strip().splitlines()[0]}\n{_CHOICES}"
+            f"{error}\n{_CHOICES}"
         ) from None
-    for file in _SETTINGS_FILES:
-        try:
-            fetch(file)
-        except FileNotFoundError:  # Offline, and not among the files fetched earlier.
-            continue
-    return model

@@ -1,6 +1,7 @@
 """Hugging Face's tokenizer.json, through either the 0.23 or the 1.0 interface of `tokenizers`."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import tokenizers
 
 from maxdata.data.tokenizers import long_texts
 from maxdata.data.tokenizers.base import Tokenizer
+from maxdata.data.tokenizers.descriptions import Description, vocabulary_of
+from maxdata.data.tokenizers.settings import NAMING_FILES
 
 HAS_FAST_INTERFACE = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -20,46 +23,54 @@ _USUAL_NAMES = {
 
 
 class Encoder:
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: Description, reads_special_tokens: bool = False) -> None:
         # The file may ask for these, but they would lose tokens, add some, or make them random.
-        description = description | {"truncation": None, "padding": None, "post_processor": None}
+        description = description | {"truncation": None, "padding": None}
+        if not reads_special_tokens:
+            description["post_processor"] = None
         if description["model"].get("dropout"):
             description["model"] = description["model"] | {"dropout": None}
         self._tokenizer = tokenizers.Tokenizer.from_str(orjson.dumps(description).decode())
+        self._is_ordinary = not reads_special_tokens
         if HAS_FAST_INTERFACE:
             self._tokenizer = self._tokenizer.compile()
         else:
-            self._tokenizer.encode_special_tokens = True
+            self._tokenizer.encode_special_tokens = self._is_ordinary
 
-    def __call__(self, texts: list[str]) -> list[np.ndarray]:
+    def __call__(self, texts: list[str], add_special_tokens: bool = False) -> list[np.ndarray]:
         if HAS_FAST_INTERFACE:
-            encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+            encodings = self._tokenizer.encode_batch(
+                texts, add_special_tokens=add_special_tokens, encode_special_tokens=self._is_ordinary
+            )
             return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, tokenizer_json: bytes, *settings_json: bytes) -> None:
-        """`settings_json` are the contents of tokenizer_config.json and its like, the most trusted last."""
-        super().__init__(tokenizer_json, *settings_json)
-        description = orjson.loads(tokenizer_json)
-        vocabulary = description["model"]["vocab"]
-        if isinstance(vocabulary, list):  # Unigram models list (piece, score).
-            vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+    def __init__(self, tokenizer_json: bytes, files: Mapping[str, bytes] | None = None) -> None:
+        super().__init__(tokenizer_json, files)
+        description = self.describe()
+        vocabulary = vocabulary_of(description)
         added = {token["content"]: token["id"] for token in description.get("added_tokens") or ()}
         self.vocab_size = max([*vocabulary.values(), *added.values()]) + 1
 
-        settings = {key: value for content in settings_json for key, value in orjson.loads(content).items()}
+        settings = {key: value for file in NAMING_FILES for key, value in self.settings.read(file).items()}
         self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
         self._encoder = Encoder(description)
-        self._places = _places_to_cut(description)
+        self._places = places_to_cut(description)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def describe(self) -> Description:
+        return orjson.loads(self._content)
+
+    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
         return long_texts.encode_in_pieces(self._encoder, texts, self._places)
 
 
-def _places_to_cut(description: dict[str, Any]) -> re.Pattern[str] | None:
+def places_to_cut(description: Description) -> re.Pattern[str] | None:
     model, splitters = description["model"], _splitters(description.get("pre_tokenizer"))
     if "FixedLength" in splitters:
         return None

@@ -1,16 +1,21 @@
 """SentencePiece models. Plain BPE ones, such as Llama 2's, run through `tokenizers` 1.0, which is faster."""
 
+import base64
 import functools
-import threading
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from maxdata.data.tokenizers import descriptions
 from maxdata.data.tokenizers.base import Tokenizer
+from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.huggingface import HAS_FAST_INTERFACE, Encoder
 from maxdata.data.tokenizers.long_texts import ANYWHERE, encode_in_pieces
+from maxdata.errors import ConfigError
 from maxdata.processes import usable_cores
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
@@ -18,21 +23,27 @@ _SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1024
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, model: bytes) -> None:
-        super().__init__(model)
+    def __init__(self, model: bytes, files: Mapping[str, bytes] | None = None) -> None:
+        super().__init__(model, files)
         self._reference = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.vocab_size = self._reference.vocab_size()
         self.bos_id, self.eos_id = (
             token if token >= 0 else None for token in (self._reference.bos_id(), self._reference.eos_id())
         )
-        trainer = sentencepiece_model_pb2.ModelProto.FromString(model).trainer_spec
+        trainer = self._model().trainer_spec
         # Unigram adds up scores over the whole text in float32, so a cut would change ids far from it.
         self._places = ANYWHERE if trainer.model_type == trainer.BPE else None
-        self._conversion = threading.Lock()
-        self._converted = False
-        self._fast: Encoder | None = None
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def describe(self) -> Description:
+        model = self._model()
+        if obstacle := _obstacle(model):
+            raise ConfigError(
+                f"The SentencePiece model of tokenizer_path has {obstacle}, which a tokenizer.json cannot express.\n"
+                "It can train on plain text. For chats, prompts and export, use a tokenizer without that."
+            )
+        return _as_tokenizer_json(model, self.settings.values.get("legacy") is not False)
+
+    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
         fast = self.fast_encoder()
         # Each call decides for itself, so that a block's ids do not depend on what was encoded before.
         sample = [text[:_SAMPLE_CHARACTERS] for text in texts[:: len(texts) // _SAMPLE_TEXTS + 1]]
@@ -42,49 +53,83 @@ class SentencePieceTokenizer(Tokenizer):
         return encode_in_pieces(reference, texts, self._places)
 
     def fast_encoder(self) -> Encoder | None:
-        """Made on first use: a run on a warm cache never needs it."""
-        with self._conversion:
-            if not self._converted and HAS_FAST_INTERFACE:
-                description = _as_tokenizer_json(sentencepiece_model_pb2.ModelProto.FromString(self._contents[0]))
-                self._fast = Encoder(description) if description else None
-            self._converted = True
-            return self._fast
+        def convert() -> Encoder | None:
+            model = self._model()
+            if not HAS_FAST_INTERFACE or not _is_plain_bpe(model):
+                return None
+            return Encoder(_as_tokenizer_json(model) | {"added_tokens": []})
+
+        return self.once("fast", convert)
+
+    def _model(self) -> Any:
+        return sentencepiece_model_pb2.ModelProto.FromString(self._content)
 
     def _encode_by_reference(self, texts: list[str], threads: int) -> list[np.ndarray]:
         return list(self._reference.encode(texts, return_type="numpy", num_threads=threads))
 
 
-def _as_tokenizer_json(model: Any) -> dict[str, Any] | None:
-    """The same model for `tokenizers`, or None if it has a setting that the copy would not reproduce."""
+def _pieces(model: Any, *types: int) -> dict[str, float]:
+    return {piece.piece: piece.score for piece in model.pieces if piece.type in types}
+
+
+def _obstacle(model: Any) -> str | None:
+    trainer, normal = model.trainer_spec, _pieces(model, _Piece.NORMAL)
+    obstacles = {
+        "a model_type other than bpe or unigram": trainer.model_type not in (trainer.BPE, trainer.UNIGRAM),
+        "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
+        "escape_whitespaces off": not model.normalizer_spec.escape_whitespaces,
+        "unused pieces": _pieces(model, _Piece.UNUSED),
+        "a control symbol of one character": 1 in map(len, _pieces(model, _Piece.CONTROL, _Piece.UNKNOWN)),
+        "merges of characters that are not pieces": trainer.model_type == trainer.BPE
+        and not set("".join(normal)) <= normal.keys() | _pieces(model, _Piece.USER_DEFINED).keys(),
+    }
+    return next((name for name, is_present in obstacles.items() if is_present), None)
+
+
+def _is_plain_bpe(model: Any) -> bool:
+    """Whether the copy gives the same ids for every text, however odd."""
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    return (
+        trainer.model_type == trainer.BPE
+        and trainer.byte_fallback
+        and not (normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces)
+        and not (_pieces(model, _Piece.USER_DEFINED) or _obstacle(model))
+    )
+
+
+def _as_tokenizer_json(model: Any, is_legacy: bool = True) -> Description:
+    """`is_legacy`: the text after a special token gets a leading space too."""
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
-    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == _Piece.NORMAL}
-    if (
-        trainer.model_type != trainer.BPE
-        or not trainer.byte_fallback
-        or trainer.treat_whitespace_as_suffix
-        or normalizer.precompiled_charsmap
-        or normalizer.remove_extra_whitespaces
-        or not normalizer.escape_whitespaces
-        or any(piece.type in (_Piece.USER_DEFINED, _Piece.UNUSED) for piece in model.pieces)
-        or any(len(piece) == 1 for piece in ids.keys() - scores.keys())
-        # SentencePiece can merge characters that are not pieces themselves; `tokenizers` cannot.
-        or not set("".join(scores)) <= scores.keys()
-    ):
-        return None
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
-    steps = [{"type": "Prepend", "prepend": "▁"}] if normalizer.add_dummy_prefix else []
+    scores, whole = _pieces(model, _Piece.NORMAL), sorted(_pieces(model, _Piece.USER_DEFINED), key=len, reverse=True)
+    if trainer.model_type == trainer.BPE:
+        merges = descriptions.merges_of(sorted(scores, key=lambda piece: -scores[piece]), scores)
+        core = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": bool(whole)}
+        core |= {"unk_token": model.pieces[trainer.unk_id].piece, "fuse_unk": True}
+    else:  # Text must not match the names of bytes.
+        scores |= dict.fromkeys(_pieces(model, _Piece.BYTE), 8 * min(scores.values()))
+        core = {
+            "type": "Unigram",
+            "vocab": [(piece, scores.get(piece, 0.0)) for piece in ids],
+            "unk_id": trainer.unk_id,
+        }
+    steps = []
+    if charsmap := normalizer.precompiled_charsmap:
+        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()})
+    if normalizer.remove_extra_whitespaces:
+        steps += [descriptions.replace(" {2,}", " ", "Regex"), descriptions.replace(r"\A | \z", "", "Regex")]
+    if normalizer.add_dummy_prefix and is_legacy:
+        steps.append({"type": "Prepend", "prepend": "▁"})
+    special = _pieces(model, _Piece.CONTROL, _Piece.UNKNOWN)
     return {
         "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {
-            "type": "Sequence",
-            "normalizers": [*steps, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}],
-        },
-        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+        "added_tokens": [descriptions.added_token(piece, ids[piece]) for piece in special],
+        "normalizer": descriptions.sequence("normalizers", *steps, descriptions.replace(" ", "▁")),
+        "pre_tokenizer": descriptions.sequence(
+            "pretokenizers",
+            descriptions.metaspace("first") if normalizer.add_dummy_prefix and not is_legacy else None,
+            descriptions.split("|".join(map(re.escape, whole))) if whole else None,
+        ),
+        "decoder": descriptions.metaspace_decoder(normalizer.add_dummy_prefix),
+        "model": core | {"byte_fallback": trainer.byte_fallback},
     }

@@ -1,0 +1,36 @@
+"""The files from which Transformers' AutoTokenizer gives our ids."""
+
+import json
+
+import orjson
+
+from maxdata.data.tokenizers import descriptions
+from maxdata.data.tokenizers.base import Tokenizer
+
+_KEPT_SETTINGS = ("model_max_length", "padding_side")
+
+
+def transformers_files(tokenizer: Tokenizer, chat_template: str | None, add_bos: bool | None) -> dict[str, bytes]:
+    """With `add_bos=None`, a text gets the special tokens that the original files give it. Raises ConfigError."""
+    pipeline, original = tokenizer.pipeline, tokenizer.settings.values
+    description = dict(pipeline.description)
+    if description["model"].get("dropout"):
+        description["model"] = description["model"] | {"dropout": None}
+    if add_bos is not None:
+        bos = pipeline.names.get("bos_token") if add_bos else None
+        description["post_processor"] = descriptions.surround(pipeline.ids, bos)
+    settings = {
+        # Other classes would replace the steps of tokenizer.json by their own. Transformers 4 knows this name too.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        # Where a role is left out, a class that AutoTokenizer insists on would invent a token.
+        **dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token"]),
+        **pipeline.names,
+        **{key: original[key] for key in _KEPT_SETTINGS if key in original},
+    }
+    files = {
+        "tokenizer.json": orjson.dumps(description),
+        "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
+    }
+    return files | ({"chat_template.jinja": chat_template.encode()} if chat_template else {})

@@ -1,0 +1,92 @@
+"""A tokenizer as Transformers 5 runs it: for chats, prompts, decoding and export.
+
+Three of its classes keep only the vocabulary and the merges of a tokenizer.json. So these ids can differ from those of
+plain training text, which follow the file.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import orjson
+
+from maxdata.data.tokenizers import descriptions, long_texts
+from maxdata.data.tokenizers.base import Tokenizer
+from maxdata.data.tokenizers.descriptions import Description
+from maxdata.data.tokenizers.huggingface import Encoder, HuggingFaceTokenizer, places_to_cut
+from maxdata.data.tokenizers.settings import Settings
+from maxdata.errors import ConfigError
+
+GUARD = "\ufdd0\ufdef"  # Two noncharacters. Inside a special token's text, they keep it from being recognised.
+
+
+class Pipeline:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._once, settings = tokenizer.once, tokenizer.settings
+        description = tokenizer.describe()
+        vocabulary, present = descriptions.vocabulary_of(description), description.get("added_tokens") or []
+        try:
+            added = settings.added_tokens(vocabulary, present)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ConfigError(f"The settings of tokenizer_path list their tokens wrongly ({error}).") from None
+        self.ids = vocabulary | {token["content"]: token["id"] for token in added}
+        self._pieces = {token: piece for piece, token in self.ids.items()}
+        self.vocab_size = max(self._pieces) + 1
+        own = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        self.names = settings.token_names({role: self._pieces.get(n) for role, n in own.items() if n is not None})
+        self.description = description | _rebuilt(description, settings)
+        self.description |= {"added_tokens": added, "truncation": None, "padding": None}
+        if not isinstance(tokenizer, HuggingFaceTokenizer):  # A tokenizer.json has the last word on this.
+            ends = (self.names.get(role) if settings.values.get(f"add_{role}") else None for role in own)
+            self.description["post_processor"] = descriptions.surround(self.ids, *ends)
+        special = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
+        self.special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self.places = places_to_cut(self.description)
+        steps = [self.description.get(step) for step in ("normalizer", "pre_tokenizer", "added_tokens")]
+        self.digest = hashlib.sha256(orjson.dumps([steps, settings.class_name, self.names])).hexdigest()
+
+    def encode(self, texts: list[str], is_guarded: bool = False) -> list[np.ndarray]:
+        """Special tokens are recognised, and none is added. `is_guarded`: the texts may hold what `guard` gave."""
+        encoder = self._once("guarded", self._guarded_encoder) if is_guarded else self._encoder()
+        return long_texts.encode_in_pieces(encoder, texts, self.places)
+
+    def encode_prompt(self, text: str) -> np.ndarray:
+        return self._encoder()([text], add_special_tokens=True)[0].astype(np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._encoder().decode([token for token in map(int, ids) if token in self._pieces])
+
+    def guard(self, text: str) -> str:
+        return self.special.sub(lambda match: GUARD.join(match[0]), text)
+
+    def _encoder(self) -> Encoder:
+        return self._once("special", lambda: Encoder(self.description, reads_special_tokens=True))
+
+    def _guarded_encoder(self) -> Encoder:
+        """Looks for special tokens first, and then drops the guards."""
+        old = self.description
+        added = [token | {"normalized": False} if token["special"] else token for token in old["added_tokens"]]
+        if isinstance(old["model"]["vocab"], list):  # Unigram would find the token again among its pieces.
+            last = descriptions.split(GUARD, "Removed")
+            step = {"pre_tokenizer": descriptions.sequence("pretokenizers", old.get("pre_tokenizer"), last)}
+        else:
+            first = descriptions.replace(GUARD, "")
+            step = {"normalizer": descriptions.sequence("normalizers", first, old.get("normalizer"))}
+        return Encoder(old | step | {"added_tokens": added}, reads_special_tokens=True)
+
+
+def _rebuilt(description: Description, settings: Settings) -> Description:
+    """The steps that the tokenizer's class puts in place of the file's."""
+    model, name, prefix = description["model"], settings.class_name, settings.values.get("add_prefix_space")
+    if "merges" not in model:
+        return {}
+    is_byte_level = b'"ByteLevel"' in orjson.dumps([description.get("pre_tokenizer"), description.get("decoder")])
+    if is_byte_level and name in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+        pattern = descriptions.QWEN2_PATTERN if name == "Qwen2Tokenizer" else ""
+        return descriptions.byte_level(model["vocab"], model["merges"], pattern, bool(prefix))
+    if name == "LlamaTokenizer" and model.get("byte_fallback") and not is_byte_level:
+        scheme = "never" if prefix is False else "always" if settings.values.get("legacy") else "first"
+        decoder = descriptions.metaspace_decoder(prefix is not False)
+        return {"normalizer": None, "pre_tokenizer": descriptions.metaspace(scheme), "decoder": decoder}
+    return {}
