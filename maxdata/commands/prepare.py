@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from rich import progress
     from rich.filesize import decimal
 
+    from maxdata.data.accounting import describe_cuts
     from maxdata.data.corpus import open_corpus
     from maxdata.data.faults import damaged_files
     from maxdata.data.preparation import Preparation
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"{tally['documents']:,} documents, {tally['tokens']:,} tokens; skipped {tally['empty_records']:,} empty "
             f"and {tally['bad_records']:,} bad records."
         )
+        if cuts := describe_cuts(tally):
+            logger.info(f"Of these: {', '.join(cuts)}.")
         for name in damaged_files(tally):
             logger.warning(f"{name} is damaged. What cannot be read is skipped.")
     logger.info(f"Built {built:,} block(s) and found {found:,}: {decimal(size)} in {config.data.data_cache_dir}")

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maxdata.data.corpus import Corpus
@@ -53,6 +53,8 @@ def take_account(corpus: Corpus, position: Position, trained: Trained | None = N
                 "truncated_tokens": tally["truncated_tokens"],
                 "repaired_records": tally["repaired_records"],
             }
+            if corpus.config.use_sft:
+                account |= {name: tally[name] for name in ("examples", "truncated_examples", "skipped_examples")}
             if source.epoch_rows is None and rows:
                 account["epochs_estimate"] = source.estimate_epochs(rows)
             if trained:
@@ -60,6 +62,17 @@ def take_account(corpus: Corpus, position: Position, trained: Trained | None = N
                 account |= {"rows_trained": counts.rows[index], "tokens_trained": counts.tokens[index]}
             accounts.append(account)
     return accounts
+
+
+def describe_cuts(counts: Mapping[str, Any]) -> list[str]:
+    """From an account or a tally: the chats, and what did not fit a row."""
+    facts = {
+        "examples": "chat examples",
+        "truncated_examples": "examples truncated to max_target_length",
+        "skipped_examples": "examples skipped (too long for max_target_length)",
+        "truncated_tokens": "tokens cut off" + ("" if counts.get("truncated_examples") else " by use_truncation"),
+    }
+    return [f"{counts[name]} {fact}" for name, fact in facts.items() if counts.get(name)]
 
 
 def describe_accounts(accounts: Sequence[Account], kind: str = "Source", counts_all: bool = True) -> list[str]:
@@ -78,7 +91,7 @@ def describe_accounts(accounts: Sequence[Account], kind: str = "Source", counts_
             *(f"{n} records skipped ({why.replace('_', ' ')})" for why, n in account["skipped_records"].items()),
             account["damaged_files"] and f"{len(account['damaged_files'])} damaged files skipped in part or whole",
             account["held_out_documents"] and f"{account['held_out_documents']} documents held out",
-            account["truncated_tokens"] and f"{account['truncated_tokens']} tokens cut off by use_truncation",
+            *describe_cuts(account),
             account["repaired_records"] and f"{account['repaired_records']} records with unpaired surrogates replaced",
         ]
         lines.append(f"{kind} {account['source']}: {', '.join(filter(None, facts))}.")

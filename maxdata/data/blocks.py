@@ -4,6 +4,8 @@ Layout, little-endian: the prelude, a JSON header, the deflated index, one CRC-3
 they stay in the corpus. The prelude's CRC-32 covers all between itself and the tokens. Each document starts a page,
 and pages overlap by a token, as pieces do. They are checked as they are read, so a host touches little more than its
 own rows.
+
+The top bit of a chat's token says that it is no target. The first always has it, and a text's never do.
 """
 
 import contextlib
@@ -25,6 +27,7 @@ from maxdata.storage import Location, RemotePath, read_ranges
 from maxdata.storage.clients import CONNECTIONS
 
 VERSION = 2  # Raise it when the same files and settings would give other bytes.
+UNTRAINED = np.int32(-(2**31))
 
 _PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, index bytes, pages
 _MAGIC = b"MAXDATA" + bytes([VERSION])
@@ -64,8 +67,11 @@ def encode_block(
     lengths, files, _, offsets = index
     is_in_place = len({run.dtype for run in runs}) == 1 and offsets.min() >= 0 and not files.any()
     is_in_place = bool(is_in_place and not (offsets % runs[0].itemsize).any())
-    stored = tokens.astype(runs[0].dtype if is_in_place else "<u2" if tokens.max(initial=0) < 2**16 else "<u4")
+    is_narrow = not tally["examples"] and tokens.max(initial=0) < 2**16
+    stored = tokens.astype(runs[0].dtype if is_in_place else "<u2" if is_narrow else "<u4")
     index[3] = offsets // stored.itemsize if is_in_place else 0
+    if tally["examples"]:
+        index[3] = [np.argmax(run >= 0) for run in runs]
     page_tokens = _REMOTE_PAGE_TOKENS if is_remote else _PAGE_TOKENS
     header = {
         "dtype": stored.dtype.str,
@@ -168,6 +174,8 @@ class Block:
         self._packed_index = front[header_bytes:index_stop]
         lengths, _, _, starts = self._index()
         self.document_tokens = lengths.astype(np.int32)
+        # If there are chats: for each document the place of its first target, or 0 if it is a text.
+        self.first_targets = starts.astype(np.int32) if self.tally["examples"] else None
         self._starts = starts.copy() if self._is_in_place else np.cumsum(lengths) - lengths
         page_counts = -((1 - lengths) // self._page_tokens)
         self._first_pages = (np.cumsum(page_counts) - page_counts).astype(np.int32)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Generator, Mapping
 
-from maxdata.data.extraction import Extractor
+from maxdata.data.extraction import Chat, Extractor
 from maxdata.data.formats import BadRecord, DamagedFile, File, Format, IdsInPlace, Part
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from maxdata.data.splits import Split
@@ -13,7 +13,7 @@ from maxdata.storage import describe, is_url
 
 _BYTES_PER_ID, _BYTES_PER_RECORD = 4, 16
 
-Content = str | IdsInPlace | BadRecord | DamagedFile | None
+Content = str | Chat | IdsInPlace | BadRecord | DamagedFile | None
 Item = tuple[int, int, Content]  # File within the split, record within the part, and what it holds.
 
 
@@ -68,6 +68,8 @@ def _unreadable(part: Part, error: OSError) -> DataError:
 def _weight(content: Content) -> int:
     if isinstance(content, str):
         return _BYTES_PER_RECORD + len(content)
+    if isinstance(content, Chat):
+        return _BYTES_PER_RECORD + len(content.text)
     if isinstance(content, IdsInPlace):
         return _BYTES_PER_RECORD + _BYTES_PER_ID * len(content.ids)
     return MAX_RECORD_BYTES if content == TOO_LARGE else _BYTES_PER_RECORD

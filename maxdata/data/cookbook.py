@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import plugins
+from maxdata.data.chat_template import ChatTemplate, load_chat_template
+from maxdata.data.chats import ChatExtractor
 from maxdata.data.extraction import Extractor
 from maxdata.data.formats import File, ReadOptions
+from maxdata.data.formats.chat_fields import SHAPES, TEXT
 from maxdata.data.recipe import Recipe
 from maxdata.data.tokenizers import Tokenizer, load_tokenizer
 from maxdata.errors import ConfigError
@@ -24,6 +27,10 @@ class Cookbook:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._config)
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        return load_chat_template(self._config, self.tokenizer)
 
     def vocab_size(self) -> int:
         config = self._config
@@ -44,13 +51,23 @@ class Cookbook:
         for written, meant in _ESCAPES.items():
             delimiter = delimiter.replace(written, meant)
         key = "the source's columns" if self._config.sources and self._role == "train" else f"{self._role}_data_columns"
+        use_sft = self._config.use_sft and not wants_ids
+        if use_sft and len(columns) == 2 and columns[1] == "tools":  # They come with any column of messages.
+            columns = columns[:1]
+        if use_sft and len(columns) > 2:
+            raise ConfigError(f"With use_sft, {key} names one column of messages, or two: prompt and answer.")
+        expected = sum(SHAPES, columns) if use_sft and columns == TEXT else columns
         options = ReadOptions(None if transform else columns, key, wants_ids, source.text_split or "file", delimiter)
-        options = dataclasses.replace(options, expected_columns=columns, tsv_quoting=source.tsv_quoting)
+        options = dataclasses.replace(
+            options, expected_columns=expected, tsv_quoting=source.tsv_quoting, use_sft=use_sft
+        )
         formats = {name: plugins.find_format(name) for name in sorted({file.format for file in files})}
         vocab_size = self._limit_of_ids() if wants_ids else None
         token_dtype = source.token_dtype if wants_ids and source.token_dtype else "int64"
         return Recipe(
-            Extractor(self._role, columns, wants_ids, vocab_size, token_dtype, transform),
+            (ChatExtractor if use_sft else Extractor)(
+                self._role, columns, wants_ids, vocab_size, token_dtype, transform
+            ),
             {name: format.with_options(options) for name, format in formats.items()},
             options,
             None if wants_ids else self.tokenizer,
@@ -59,6 +76,8 @@ class Cookbook:
             held_out_fraction=source.held_out_fraction or 0.0,
             transform_name=source.transform or "",
             code_digest=plugins.code_digest([transform, *formats.values()]),
+            template=self.chat_template if use_sft else None,
+            trains_answers_only=use_sft and self._config.sft_train_on_completion_only,
         )
 
     def _limit_of_ids(self) -> int | None:

@@ -71,7 +71,8 @@ class Corpus:
 
     def settings_of(self, source: SourceFiles) -> dict[str, Any]:
         config = self.config_of(source)
-        later = {"enable_global_shuffle": True} if config.enable_global_shuffle else {}
+        later: dict[str, Any] = {"enable_global_shuffle": True} if config.enable_global_shuffle else {}
+        later |= {"sft_long_examples": config.sft_long_examples} if source.recipe.template else {}
         return source.recipe.identity() | {key: getattr(config, key) for key in _ORDER_KEYS} | later
 
     def ledger_of(self, index: int) -> Location:

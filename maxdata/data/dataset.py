@@ -83,6 +83,7 @@ class _Read:
     position: Position
     epoch_rows: tuple[int | None, ...]
     has_rows: bool
+    has_chats: bool
 
 
 class _Reader:
@@ -113,7 +114,9 @@ class _Reader:
             rows += [*found, *[None] * (len(wanted) - len(found))]
         batch = stream.read(rows, sum(map(len, self._share.places)))
         stream.look_ahead(position)
-        return _Read(batch, position, tuple(source.epoch_rows for source in stream.sources), position.row > first)
+        epoch_rows = tuple(source.epoch_rows for source in stream.sources)
+        has_chats = any(source.blocks.has_chats for source in stream.sources)
+        return _Read(batch, position, epoch_rows, position.row > first, has_chats)
 
     def _open(self) -> Stream:
         (worker, workers), hosts = _worker, self._share.turns
@@ -152,6 +155,7 @@ class BatchIterator(ClosingIterator):
         self._position = dataset.start
         self._reader: _Reader | None = None
         self._reads: Iterator[_Read | MaxdataError] | None = None
+        self._has_met_chats = False
 
     def __next__(self) -> Batch:
         self._assert_not_closed()
@@ -163,6 +167,9 @@ class BatchIterator(ClosingIterator):
         if not read.has_rows:
             raise StopIteration
         self._report_epoch_ends(read)
+        if read.has_chats and not self._has_met_chats:
+            self._has_met_chats = True
+            self._report_chats()
         self._position = read.position
         return read.batch
 
@@ -197,6 +204,15 @@ class BatchIterator(ClosingIterator):
         if reader and reads:
             reader.close()
             reads.close()  # type: ignore[attr-defined]
+
+    def _report_chats(self) -> None:
+        corpus = self._dataset.corpus
+        if corpus.role != "train":
+            return
+        if corpus.cookbook.chat_template.is_default:
+            logger.warning("The tokenizer has no chat template, so chats get the default one. See chat_template.")
+        if corpus.config.packing and corpus.config.grain_packing_type == "concat_then_split":
+            logger.warning("concat_then_split would part answers from their prompts, so chats are packed by best_fit.")
 
     def _report_epoch_ends(self, read: _Read) -> None:
         corpus = self._dataset.corpus

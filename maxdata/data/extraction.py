@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,8 +15,18 @@ _ID_LIMIT = 2**31
 NOT_IN_PLACE = -1
 
 
-class _Unusable(Exception):
+class Unusable(Exception):
     """The argument is the BadRecord that says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Chat:
+    """As JSON: its messages, its tools, and how many of the assistant's turns, from the last, are answers.
+
+    The text decides where blocks end and what is held out, so it is part of the stored row order.
+    """
+
+    text: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +37,9 @@ class Extractor:
     vocab_size: int | None = None  # Ids from records must be below it.
     token_dtype: str = "int64"
     transform: Transform | None = None
+    use_sft: ClassVar[bool] = False
 
-    def __call__(self, record: Record) -> str | IdsInPlace | BadRecord | None:
+    def __call__(self, record: Record) -> str | Chat | IdsInPlace | BadRecord | None:
         """None if the transform drops the record."""
         if self.transform and not isinstance(record, BadRecord):
             value = record.ids if isinstance(record, IdsInPlace) else record
@@ -36,14 +47,17 @@ class Extractor:
             if transformed is None:
                 return None
             if not isinstance(transformed, Mapping | str | BadRecord):
-                raise TypeError(f"it returned {_excerpt(transformed)}, not a dict, a str or None")
+                raise TypeError(f"it returned {excerpt(transformed)}, not a dict, a str or None")
             record = transformed
         if isinstance(record, BadRecord):
             return record
         try:
-            return self._ids(record) if self.wants_ids else self._text(record)
-        except _Unusable as unusable:
-            return unusable.args[0]  # type: ignore[no-any-return]
+            return self._ids(record) if self.wants_ids else self._content(record)
+        except Unusable as fault:
+            return fault.args[0]  # type: ignore[no-any-return]
+
+    def _content(self, record: Mapping[str, Any] | str | IdsInPlace) -> str | Chat:
+        return self._text(record)
 
     def _values(self, record: Mapping[str, Any] | str | IdsInPlace) -> list[tuple[str | None, Any]]:
         if isinstance(record, str | IdsInPlace):
@@ -62,25 +76,22 @@ class Extractor:
                 value = value[step]
             else:
                 inner = [".".join([*steps[:depth], name]) for name in value] if isinstance(value, Mapping) else []
-                raise _Unusable(missing_column(column, {*record, *inner}, f"{self.role}_data_columns"))
+                raise Unusable(missing_column(column, {*record, *inner}, f"{self.role}_data_columns", self.use_sft))
         return value
 
     def _text(self, record: Mapping[str, Any] | str | IdsInPlace) -> str:
         texts = []
         for column, value in self._values(record):
-            if isinstance(value, bytes):
-                try:
-                    value = value.decode()
-                except UnicodeDecodeError as error:
-                    raise _unusable(column, f"is not valid UTF-8 at byte {error.start}", "unreadable") from None
-            if not isinstance(value, str):
-                hint = f"; for ids, set tokenize_{self.role}_data=false" if isinstance(value, list | np.ndarray) else ""
-                raise _unusable(column, f"holds {_excerpt(value)}, not text{hint}", "wrong_type")
-            texts.append(value)
+            texts.append(value if isinstance(value, str) else as_text(column, value, self._hint(value)))
         text = "\n".join(filter(None, texts))
         if len(text) > MAX_RECORD_BYTES:
-            raise _Unusable(TOO_LARGE)
+            raise Unusable(TOO_LARGE)
         return text
+
+    def _hint(self, value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            return "; call the column messages" if self.use_sft else "; for chats, set use_sft=true"
+        return f"; for ids, set tokenize_{self.role}_data=false" if isinstance(value, list | np.ndarray) else ""
 
     def _ids(self, record: Mapping[str, Any] | str | IdsInPlace) -> IdsInPlace:
         runs = []
@@ -90,12 +101,12 @@ class Extractor:
             hint = f"; for text, set tokenize_{self.role}_data=true" if isinstance(value, str | bytes) else ""
             hint += f"; token_dtype says that its bytes are {self.token_dtype}" if is_raw else ""
             if ids is None:
-                raise _unusable(column, f"holds {_excerpt(value)}, not a list of token ids{hint}", "wrong_type")
+                raise unusable(column, f"holds {excerpt(value)}, not a list of token ids{hint}", "wrong_type")
             limit = self.vocab_size or _ID_LIMIT
             if len(ids) and (int(ids.min()) < 0 or int(ids.max()) >= limit):
                 wrong = next(id for id in ids.tolist() if not 0 <= id < limit)
                 reason = f"has token id {wrong}, outside 0 to {limit - 1}; check the ids and vocab_size"
-                raise _unusable(column, reason + (hint if is_raw else ""), "id_outside_vocabulary")
+                raise unusable(column, reason + (hint if is_raw else ""), "id_outside_vocabulary")
             runs.append(ids)
         if isinstance(record, IdsInPlace):
             return record
@@ -114,11 +125,22 @@ class Extractor:
         return ids if ids.ndim == 1 and not has_switches and (ids.dtype.kind in "iu" or not len(ids)) else None
 
 
-def _unusable(column: str | None, reason: str, kind: str) -> _Unusable:
-    return _Unusable(BadRecord(f"{'it' if column is None else f'column {column!r}'} {reason}", kind))
+def as_text(column: str | None, value: Any, hint: str = "") -> str:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError as error:
+            raise unusable(column, f"is not valid UTF-8 at byte {error.start}", "unreadable") from None
+    if not isinstance(value, str):
+        raise unusable(column, f"holds {excerpt(value)}, not text{hint}", "wrong_type")
+    return value
 
 
-def _excerpt(value: Any) -> str:
+def unusable(column: str | None, reason: str, kind: str) -> Unusable:
+    return Unusable(BadRecord(f"{'it' if column is None else f'column {column!r}'} {reason}", kind))
+
+
+def excerpt(value: Any) -> str:
     value = value[:40].tolist() if isinstance(value, np.ndarray) and value.ndim else value
     try:
         return "null" if value is None else repr(value[:40] if isinstance(value, str | bytes | list) else value)[:60]

@@ -28,7 +28,14 @@ def excess(tally: Counter[str], file_count: int, config: DataConfig) -> str | No
     return None
 
 
-def explain_emptiness(source: SourceConfig, tally: Counter[str]) -> str:
+def explain_emptiness(source: SourceConfig, tally: Counter[str], config: DataConfig) -> str:
+    if count := tally["skipped_examples"]:
+        row, skips = f"max_target_length={config.max_target_length}", config.sft_long_examples == "skip"
+        why = f"all are longer than {row}" if skips else f"no answer starts within {row}"
+        return (
+            f"{source.files} has nothing to train on: of its {count} chats, {why}.\n"
+            f"Raise max_target_length{', or set sft_long_examples=truncate' if skips else ''}."
+        )
     if tally["other_side"]:
         return (
             f"held_out_fraction={source.held_out_fraction} puts all {tally['other_side']} documents of "

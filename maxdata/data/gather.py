@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from maxdata.data.blocks import UNTRAINED
+
 FIELDS = ("inputs", "inputs_position", "inputs_segmentation", "targets", "targets_position", "targets_segmentation")
 PLACEHOLDER = -1
 
 Batch = dict[str, np.ndarray]
 
 
-def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int) -> Batch:
+def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int, has_masks: bool = False) -> Batch:
     """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders."""
     fields = _aligned_empty(len(FIELDS) * batch_rows * length).reshape(len(FIELDS), batch_rows, length)
     fields[:, len(rows) :] = PLACEHOLDER
@@ -35,6 +37,10 @@ def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int) -
         np.concatenate(position_runs, out=positions)
         segments[:] = np.repeat(np.array(segment_ids, np.int32), list(map(len, position_runs)))
         target_positions[:], target_segments[:] = positions, segments
+        if has_masks:
+            target_segments[targets < 0] = 0
+            inputs &= ~UNTRAINED
+            targets &= ~UNTRAINED
     return dict(zip(FIELDS, fields, strict=True))
 
 

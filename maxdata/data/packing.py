@@ -6,10 +6,12 @@ depends on the lengths alone, never on the order, so all epochs of a source are 
 
 import bisect
 import dataclasses
+from collections import Counter
 
 import numpy as np
 
 from maxdata.config import DataConfig
+from maxdata.data.blocks import Block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +28,34 @@ class Plan:
         return self.pieces[start:stop].tolist()
 
 
-def kept_pairs(document_tokens: np.ndarray, config: DataConfig) -> np.ndarray:
-    pairs = document_tokens.astype(np.int64) - 1
-    return np.minimum(pairs, config.max_target_length) if config.use_truncation else pairs
+def _kept_pairs(document_tokens: np.ndarray, config: DataConfig, first_targets: np.ndarray | None) -> np.ndarray:
+    """A chat never goes on in another row. One that is left out keeps no pair."""
+    pairs, length = document_tokens.astype(np.int64) - 1, config.max_target_length
+    kept = np.minimum(pairs, length) if config.use_truncation else pairs
+    if first_targets is None:
+        return kept
+    must_fit = pairs if config.sft_long_examples == "skip" else first_targets
+    return np.where(first_targets > 0, np.minimum(pairs, length) * (must_fit <= length), kept)
 
 
-def plan_rows(document_tokens: np.ndarray, order: np.ndarray, config: DataConfig) -> Plan:
+def tally_with_cuts(block: Block, config: DataConfig) -> Counter[str]:
+    """The block's tally, and what the length of a row costs."""
+    kept = _kept_pairs(block.document_tokens, config, block.first_targets)
+    cut = (block.document_tokens - 1 - kept) * (kept > 0)
+    cuts = Counter(truncated_tokens=int(cut.sum()), skipped_examples=int((kept == 0).sum()))
+    if block.first_targets is not None:
+        cuts["truncated_examples"] = int(np.count_nonzero(cut[block.first_targets > 0]))
+    return block.tally + cuts
+
+
+def plan_rows(
+    document_tokens: np.ndarray, order: np.ndarray, config: DataConfig, first_targets: np.ndarray | None = None
+) -> Plan:
     """Packs documents of at least two tokens, taking them in the given order where there is a choice."""
     length = config.max_target_length
-    pairs = kept_pairs(document_tokens, config)[order]
-    concatenate = config.packing and config.grain_packing_type == "concat_then_split"
+    pairs = _kept_pairs(document_tokens, config, first_targets)[order]
+    order, pairs = order[pairs > 0], pairs[pairs > 0]
+    concatenate = config.packing and config.grain_packing_type == "concat_then_split" and first_targets is None
 
     # Lay the documents along one line and cut it at every row's end. Unless they are concatenated, each starts a row.
     taken = pairs if concatenate else -(-pairs // length) * length

@@ -20,6 +20,7 @@ from maxdata.data.builder import Order
 from maxdata.data.cache_size import HEADROOM, Cap
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.lanes import Lanes
+from maxdata.data.packing import tally_with_cuts
 from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.processes import exit_with_parent, usable_cores
@@ -71,8 +72,8 @@ class Preparation:
                 if prepared.is_last:
                     unfinished += sum(1 for _ in map(orders.put, itertools.islice(tasks, 1))) - 1
         for (_, source), tally in zip(self.sources, self.tallies, strict=True):
-            if self._is_whole and not tally["documents"]:
-                raise DataError(faults.explain_emptiness(source.settings, tally))
+            if self._is_whole and tally["documents"] == tally["skipped_examples"]:
+                raise DataError(faults.explain_emptiness(source.settings, tally, self._config))
 
     def _check(self, prepared: Prepared) -> None:
         tally = self.tallies[prepared.source]
@@ -154,9 +155,8 @@ def _work(parent_pid: int, count: int, pickled_sources: bytes, orders: Any, resu
                     if block.faults
                     else None
                 )
-                results.put(
-                    Prepared(index, block.tally, block.size, was_built, size * block.is_last, block.is_last, fault)
-                )
+                tally = tally_with_cuts(block, config)
+                results.put(Prepared(index, tally, block.size, was_built, size * block.is_last, block.is_last, fault))
     except MaxdataError as error:
         results.put(error)
         orders.get()

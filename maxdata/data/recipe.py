@@ -2,15 +2,17 @@
 
 import dataclasses
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from maxdata.data.blocks import Document, Fault, encode_block
+from maxdata.data.blocks import UNTRAINED, Document, Fault, encode_block
+from maxdata.data.chat_template import ChatError, ChatTemplate
 from maxdata.data.chunks import Chunk
-from maxdata.data.extraction import NOT_IN_PLACE, Extractor
+from maxdata.data.extraction import NOT_IN_PLACE, Chat, Extractor
 from maxdata.data.formats import BadRecord, DamagedFile, Format, IdsInPlace, ReadOptions
 from maxdata.data.splits import name_files
 from maxdata.data.tokenizers import Tokenizer
@@ -34,6 +36,8 @@ class Recipe:
     held_out_fraction: float = 0.0  # Evaluation takes that share, and training the rest.
     transform_name: str = ""
     code_digest: str = ""  # Of the user's formats and transform. Only the cache knows it: comments may change.
+    template: ChatTemplate | None = None  # With use_sft.
+    trains_answers_only: bool = False
 
     def identity(self) -> dict[str, Any]:
         """Runs store this. Settings that came after the first release appear only when they are used."""
@@ -47,6 +51,9 @@ class Recipe:
             "token_dtype": self.extractor.token_dtype != "int64" and self.extractor.token_dtype,
             "held_out_fraction": self.held_out_fraction,
             "record_transform": self.transform_name,
+            "use_sft": bool(self.template),
+            "sft_train_on_completion_only": self.trains_answers_only,
+            "chat_template": self.template and self.template.digest,
         }
         return {
             "data_columns": list(self.extractor.columns),
@@ -62,12 +69,17 @@ class Recipe:
         kept = list(self._sort_out(chunk, tally, faults))
         if self.tokenizer:
             before, after = np.array(self.before, np.int32), np.array(self.after, np.int32)
-            bodies = _encode(self.tokenizer, [text for _, _, text in kept], chunk) if kept else []
+            texts = [item for item in kept if isinstance(item[2], str)]
+            bodies = _encode(self.tokenizer, [text for _, _, text in texts], chunk) if texts else []
             documents = [
                 Document(np.concatenate([before, body, after], dtype=np.int32), file, record, NOT_IN_PLACE)
-                for (file, record, text), body in zip(kept, bodies, strict=True)
+                for (file, record, text), body in zip(texts, bodies, strict=True)
                 if text and len(body)
             ]
+            if len(texts) < len(kept):
+                documents += [Document(ids, *place, NOT_IN_PLACE) for *place, ids in kept if not isinstance(ids, str)]
+                documents.sort(key=lambda document: (document.file, document.record))
+                tally["examples"] = len(kept) - len(texts)
         else:
             documents = [Document(content.ids, file, record, content.offset) for file, record, content in kept]
         documents = [document for document in documents if len(document.tokens) > 1]
@@ -78,6 +90,16 @@ class Recipe:
     def _sort_out(self, chunk: Chunk, tally: Counter[str], faults: list[Fault]) -> Iterator[tuple[int, int, Any]]:
         """Yields the documents of this side. Counts the rest, and notes the first bad record and all damage."""
         for file, record, content in chunk.items:
+            if isinstance(content, Chat):
+                text = _repaired(content.text, tally)
+                if not self._is_on_this_side(text):
+                    tally["other_side"] += 1
+                    continue
+                try:
+                    yield file, record, self._encode_chat(*json.loads(text))
+                    continue
+                except ChatError as error:
+                    content = BadRecord(str(error), "refused_by_template")
             if content is None:
                 tally["dropped_records"] += 1
             elif isinstance(content, BadRecord):
@@ -88,10 +110,25 @@ class Recipe:
                 tally[DAMAGED_PREFIX + chunk.split[file][0].name] += 1
             else:
                 for document in [_repaired(content, tally)] if isinstance(content, str) else self._separate(content):
-                    if not self.held_out_fraction or self._is_held_out(document) == (self.extractor.role == "eval"):
+                    if self._is_on_this_side(document):
                         yield file, record, document
                     else:
                         tally["other_side"] += 1
+
+    def _encode_chat(self, messages: list[dict[str, Any]], tools: list[Any], answers: int) -> np.ndarray:
+        """Its ids, with the mark on those that are not trained."""
+        assert self.template
+        ids, is_answer = self.template.encode(messages, tools or None)
+        is_trained = is_answer.copy() if self.trains_answers_only else np.ones(len(ids), bool)
+        if self.trains_answers_only and answers < sum(message["role"] == "assistant" for message in messages):
+            starts = np.flatnonzero(np.diff(is_answer.astype(np.int8), prepend=0) > 0)
+            if len(starts) <= answers:
+                raise ChatError("the chat template does not set its completion apart from the answers in its prompt")
+            is_trained[: starts[-answers]] = False
+        is_trained[:1] = False
+        if not is_trained.any():
+            raise ChatError("the chat template leaves nothing of its answers")
+        return np.where(is_trained, ids, ids | UNTRAINED)
 
     def _separate(self, record: IdsInPlace) -> list[IdsInPlace]:
         if self.separator_id is None:
@@ -100,6 +137,9 @@ class Recipe:
         step = 0 if record.offset == NOT_IN_PLACE else record.ids.itemsize
         runs = np.split(record.ids, starts[1:])
         return [IdsInPlace(ids, record.offset + step * start) for start, ids in zip(starts, runs, strict=True)]
+
+    def _is_on_this_side(self, document: str | IdsInPlace) -> bool:
+        return not self.held_out_fraction or self._is_held_out(document) == (self.extractor.role == "eval")
 
     def _is_held_out(self, document: str | IdsInPlace) -> bool:
         """By content, so that copies of a document fall on one side. This is part of the stored row order."""

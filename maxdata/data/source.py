@@ -136,11 +136,12 @@ class Source:
             survey = self._survey_after(window)
             window = survey.finish()
             if not window.end_row and window.ends_epoch(len(self.blocks.splits)):
-                raise DataError("\n".join([*survey.first_fault(), explain_emptiness(self.settings, window.tally)]))
+                why = explain_emptiness(self.settings, window.tally, self._config)
+                raise DataError("\n".join([*survey.first_fault(), why]))
             self._ledger.add(window)
         if window.ends_epoch(len(self.blocks.splits)):
             if not window.end_row:
-                raise DataError(explain_emptiness(self.settings, window.tally))
+                raise DataError(explain_emptiness(self.settings, window.tally, self._config))
             self.epoch_rows = window.end_row
         return window
 

@@ -34,6 +34,7 @@ class SourceBlocks:
         self._cache, self._config = cache, config
         self._in_use: dict[int, _InUse] = {}
         self.may_lose_blocks = bool(config.data_cache_max_bytes)  # Of those that the ledger knows.
+        self.has_chats = False  # Among the blocks used so far.
 
     def request(self, lane: Lane, is_sure: bool) -> None:
         """Starts building, if that is this process's turn. Unless it `is_sure`, there may be no such block."""
@@ -74,7 +75,9 @@ class SourceBlocks:
             count = len(block.document_tokens)
             key = derive_key(self._config.data_shuffle_seed, "documents", epoch, number)
             order = permutation(count, key) if self._config.enable_data_shuffling else np.arange(count)
-            entry.plan, entry.plan_epoch = plan_rows(block.document_tokens, order, self._config), epoch
+            entry.plan = plan_rows(block.document_tokens, order, self._config, block.first_targets)
+            entry.plan_epoch = epoch
+            self.has_chats |= block.first_targets is not None
         return block, entry.plan
 
     def read_row(self, number: int, epoch: int, checksum: int, row: int) -> list[np.ndarray]:

@@ -105,7 +105,7 @@ class Stream:
             pieces = [row.pieces() if row else () for row in rows]
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.\nMend that, then run again.") from None
-        return gather(pieces, batch_rows, self._config.max_target_length)
+        return gather(pieces, batch_rows, self._config.max_target_length, has_masks=self._config.use_sft)
 
     def look_ahead(self, position: Position) -> None:
         for source, rows, is_in_use in zip(self.sources, position.source_rows, self._is_in_use, strict=True):

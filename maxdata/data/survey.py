@@ -8,7 +8,7 @@ from maxdata.config import DataConfig
 from maxdata.data import faults
 from maxdata.data.blocks import Fault
 from maxdata.data.lanes import Lane, Lanes
-from maxdata.data.packing import kept_pairs
+from maxdata.data.packing import tally_with_cuts
 from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.windows import Window, end_slot, target_rows
 from maxdata.errors import DataError
@@ -105,9 +105,7 @@ class Survey:
         self._rows += plan.rows
         self._checksums.append(block.checksum)
         has_new_damage = any(name not in self._tally for name in block.tally if name.startswith(faults.DAMAGED_PREFIX))
-        self._tally += block.tally
-        all_pairs = block.tally["tokens"] - block.tally["documents"]
-        self._tally["truncated_tokens"] += all_pairs - int(kept_pairs(block.document_tokens, self._config).sum())
+        self._tally += tally_with_cuts(block, self._config)
         for fault in block.faults:
             self._first_fault = self._first_fault or (number, fault)
             if fault.is_damage and has_new_damage and not self._excess():

@@ -126,4 +126,4 @@ def _records(batch: Any, paths: Paths | BadRecord, options: ReadOptions) -> Iter
     if isinstance(paths, BadRecord):
         batch.validate()  # Its number of rows, above all.
         return itertools.repeat(paths, batch.num_rows)
-    return records_of(batch, paths, options.wants_ids)
+    return records_of(batch, paths, options)

@@ -4,11 +4,12 @@ import abc
 import dataclasses
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
+from maxdata.data.formats.chat_fields import chat_columns
 from maxdata.data.formats.compression import decompressed
-from maxdata.data.formats.records import Record
+from maxdata.data.formats.records import BadRecord, Record, missing_column
 from maxdata.storage import Entry, describe, open_file
 
 
@@ -31,6 +32,16 @@ class ReadOptions:
     text_delimiter: str = ""
     expected_columns: tuple[str, ...] = ()  # Helps to find a header, even if all columns are needed.
     tsv_quoting: bool | None = None
+    use_sft: bool = False
+
+    def columns_among(self, names: Sequence[str]) -> Sequence[str]:
+        """Those to read from a file that has these. It may lack some."""
+        if self.columns is None:
+            return names
+        return chat_columns(self.columns, names) if self.use_sft else self.columns
+
+    def missing(self, column: str, names: Iterable[str]) -> BadRecord:
+        return missing_column(column, names, self.columns_key, self.use_sft)
 
 
 @dataclasses.dataclass(frozen=True)

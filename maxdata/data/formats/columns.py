@@ -5,14 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from maxdata.data.formats.base import Part, ReadOptions
-from maxdata.data.formats.records import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
-    BadRecord,
-    DamagedFile,
-    Record,
-    missing_column,
-)
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
 from maxdata.errors import DataError
 
 Paths = dict[str, tuple[str, ...]]  # For each column that is asked for, the names of the fields that lead to it.
@@ -73,7 +66,7 @@ def repeated_column(column: str) -> BadRecord:
 def find_columns(schema: Any, options: ReadOptions) -> Paths | BadRecord:
     """Or what is wrong with every record."""
     paths: Paths = {}
-    for column in schema.names if options.columns is None else options.columns:
+    for column in options.columns_among(schema.names):
         paths[column] = (column,) if column in schema.names else tuple(column.split("."))
         fields = list(schema)
         for name in paths[column]:
@@ -81,7 +74,7 @@ def find_columns(schema: Any, options: ReadOptions) -> Paths | BadRecord:
             if len(found) > 1:
                 return repeated_column(column)
             if not found:
-                return missing_column(column, _dotted_names(schema), options.columns_key)
+                return options.missing(column, _dotted_names(schema))
             fields = _fields_of(found[0])
     return paths
 
@@ -98,7 +91,7 @@ def _dotted_names(fields: Any, depth: int = 0) -> Iterator[str]:
         yield from [f"{field.name}.{name}" for name in _dotted_names(inner, depth + 1)] or [field.name]
 
 
-def records_of(batch: Any, paths: Paths, wants_ids: bool) -> Iterator[Record]:
+def records_of(batch: Any, paths: Paths, options: ReadOptions) -> Iterator[Record]:
     """One row at a time, because rows that share a dictionary's value can be far larger than their batch."""
     import pyarrow as pa
 
@@ -107,7 +100,8 @@ def records_of(batch: Any, paths: Paths, wants_ids: bool) -> Iterator[Record]:
         as_bytes = _without_text(array.type)
         (array if as_bytes == array.type else array.view(as_bytes)).validate(full=True)
     arrays = [_column(batch, path) for path in paths.values()]
-    readers = [_ids if wants_ids and _holds_ids(array.type) else _value for array in arrays]
+    value = _value_without_nulls if options.use_sft and options.columns else _value
+    readers = [_ids if options.wants_ids and _holds_ids(array.type) else value for array in arrays]
     may_be_too_large = batch.get_total_buffer_size() > MAX_RECORD_BYTES
     for row in range(batch.num_rows):
         if may_be_too_large and _bytes_in_row(arrays, row) > MAX_RECORD_BYTES:
@@ -162,6 +156,17 @@ def _ids(scalar: Any) -> Any:
 
 def _value(scalar: Any) -> Any:
     return scalar.as_py()
+
+
+def _value_without_nulls(scalar: Any) -> Any:
+    """A struct has the fields of all rows, and a template would print those that this row's tools never had."""
+
+    def pruned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: pruned(inner) for name, inner in value.items() if inner is not None}
+        return list(map(pruned, value)) if isinstance(value, list) else value
+
+    return pruned(scalar.as_py())
 
 
 def _bytes_in_row(arrays: list[Any], row: int) -> int:

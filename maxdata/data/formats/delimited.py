@@ -13,7 +13,7 @@ import numpy as np
 from maxdata.data.formats.base import Format, Part, ReadOptions
 from maxdata.data.formats.columns import repeated_column
 from maxdata.data.formats.encodings import text_encoding, utf8_chunks
-from maxdata.data.formats.records import MAX_RECORD_BYTES, BadRecord, DamagedFile, Record, missing_column
+from maxdata.data.formats.records import MAX_RECORD_BYTES, BadRecord, DamagedFile, Record
 from maxdata.data.formats.table_layout import Layout, find_layout
 from maxdata.errors import DataError
 
@@ -41,7 +41,7 @@ class Csv(Format):
 
     def _numbered_records(self, part: Part) -> Iterator[tuple[int, Record]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # Python has one for the whole process.
-        columns, quoting = part.options.columns or part.options.expected_columns, part.options.tsv_quoting
+        columns, quoting = part.options.expected_columns or part.options.columns or (), part.options.tsv_quoting
         layout = find_layout(*_read_head(part), self.usual_delimiter, columns, quoting)
         with part.open_stream() as stream:
             rows = _Rows(stream, layout, part).read()
@@ -163,11 +163,11 @@ class _Header:
         self._named_width = max((place + 1 for place, name in enumerate(names) if name), default=0)
         self._places: dict[str, int] = {}
         self._fault: BadRecord | None = None
-        for column in named if options.columns is None else options.columns:
+        for column in options.columns_among(named if options.columns is None else list(map(str.casefold, named))):
             spell = str if column in named else str.casefold  # People type `Text`.
             places = [place for place, name in enumerate(names) if spell(name) == spell(column)]
             if not places:
-                self._fault = missing_column(column, named, options.columns_key)
+                self._fault = options.missing(column, named)
             elif len(places) > 1:
                 self._fault = repeated_column(column)
             else:

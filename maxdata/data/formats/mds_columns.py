@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maxdata.data.formats.base import Part
-from maxdata.data.formats.records import BadRecord, DamagedFile, Record, missing_column
+from maxdata.data.formats.records import BadRecord, DamagedFile, Record
 from maxdata.errors import DataError
 
 _Decoder = Callable[[memoryview], Any]
@@ -72,10 +72,10 @@ class Columns:
         if part.options.columns is None:
             return
         needed = set()
-        for column in part.options.columns:
+        for column in part.options.columns_among(list(encodings)):
             holders = {column} & encodings.keys() or {name for name in encodings if column.startswith(f"{name}.")}
             if not holders:
-                self._missing = self._missing or missing_column(column, encodings, part.options.columns_key)
+                self._missing = self._missing or part.options.missing(column, encodings)
             needed |= holders
         self._decoders = {name: self._decoders[name] for name in sorted(needed)}
         for name in (name for name, decoder in self._decoders.items() if not decoder):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.base import Format, Part, ReadOptions
 from maxdata.data.formats.columns import Paths, find_columns, for_pyarrow, records_of, whole_file
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
 
@@ -43,7 +43,7 @@ class Parquet(Format):
                 if isinstance(paths, BadRecord):
                     yield from itertools.repeat(paths, rows[group])
                 else:
-                    yield from _read_group(table, gate, group, paths, part.options.wants_ids)
+                    yield from _read_group(table, gate, group, paths, part.options)
 
     def most_parts(self, part: Part) -> int:
         return len(_rows_by_group(whole_file(part))) or 1
@@ -93,7 +93,7 @@ def _rows_by_group(part: Part) -> tuple[int, ...]:
     return rows
 
 
-def _read_group(table: Any, gate: _Gate, group: int, paths: Paths, wants_ids: bool) -> Iterator[Record]:
+def _read_group(table: Any, gate: _Gate, group: int, paths: Paths, options: ReadOptions) -> Iterator[Record]:
     described = table.metadata.row_group(group)
     leaves = [
         leaf
@@ -116,6 +116,6 @@ def _read_group(table: Any, gate: _Gate, group: int, paths: Paths, wants_ids: bo
         rows += batch.num_rows
         fitting = batch.num_rows * _BATCH_BYTES // (batch.get_total_buffer_size() + 1)
         table.reader.set_batch_size(max(1, min(fitting, 4 * batch.num_rows, _MOST_BATCH_ROWS)))
-        yield from records_of(batch, paths, wants_ids)
+        yield from records_of(batch, paths, options)
     if rows != described.num_rows:
         raise DamagedFile(f"row group {group} holds {rows} rows, not {described.num_rows} as its footer says")

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from maxdata.data.formats.chat_fields import SHAPES, TEXT, shapes_among
+
 MAX_RECORD_BYTES = 2**28
 
 
@@ -40,6 +42,11 @@ Record = Mapping[str, Any] | str | IdsInPlace | BadRecord
 TOO_LARGE = BadRecord(f"it is larger than {MAX_RECORD_BYTES >> 20} MiB; cut it into several documents", "too_large")
 
 
-def missing_column(column: str, present: Iterable[str], key: str) -> BadRecord:
-    names = ", ".join(map(repr, sorted(present)))[:300] or "none"
-    return BadRecord(f"it has no column {column!r}. Its columns are {names}; name one in {key}", "missing_column")
+def missing_column(column: str, present: Iterable[str], key: str, use_sft: bool = False) -> BadRecord:
+    present = sorted(present)
+    names, advice = ", ".join(map(repr, present))[:300] or "none", f"name one in {key}"
+    if use_sft and (column,) == TEXT:
+        advice = f"name the messages, or prompt and answer, in {key}, or use {', '.join(map('+'.join, SHAPES))}"
+    elif not use_sft and shapes_among([name.casefold() for name in map(str, present)]):
+        advice = f"it looks like a chat, so set use_sft=true, or {advice}"
+    return BadRecord(f"it has no column {column!r}. Its columns are {names}; {advice}", "missing_column")

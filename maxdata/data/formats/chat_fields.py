@@ -1,0 +1,32 @@
+"""The fields by which a record is known to be a chat."""
+
+from collections.abc import Container
+
+# Messages, or a prompt and its answer. Of several that a record has, the first counts.
+SHAPES = (
+    ("messages",),
+    ("conversations",),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+)
+SETTING = ("system", "tools")  # May lie beside any shape.
+CONTEXT = ("input", "context")  # May follow an instruction.
+TEXT = ("text",)
+
+
+def shapes_among(names: Container[str]) -> list[tuple[str, ...]]:
+    return [shape for shape in SHAPES if all(field in names for field in shape)]
+
+
+def chat_columns(columns: tuple[str, ...], names: Container[str]) -> tuple[str, ...]:
+    """Which fields can matter under use_sft, given the configured `columns` and the `names` that a file has."""
+    if columns != TEXT:
+        needed, optional = list(columns), SETTING if len(columns) == 1 else ()
+    elif needed := [field for shape in shapes_among(names) for field in shape]:
+        optional = TEXT + SETTING + (CONTEXT if "instruction" in needed else ())
+    else:
+        return columns
+    return tuple(dict.fromkeys([*needed, *(field for field in optional if field in names)]))
