@@ -8,12 +8,21 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from maxdata.commands import cache, inspect, launch, prepare, train
+from maxdata.commands import cache, eval, export, generate, inspect, launch, prepare, train
 from maxdata.errors import MaxdataError
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
 
-COMMANDS = {"train": train, "inspect": inspect, "prepare": prepare, "cache": cache, "launch": launch}
+COMMANDS = {
+    "train": train,
+    "eval": eval,
+    "generate": generate,
+    "export": export,
+    "inspect": inspect,
+    "prepare": prepare,
+    "cache": cache,
+    "launch": launch,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -26,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(argv[1:]) if command is not launch else parser.parse_args(argv[1:])
     launched = join_launcher()
-    log_to_terminal(launched.host if launched else 0, stdout_is_data=command is inspect)
+    log_to_terminal(launched.host if launched else 0, stdout_is_data=getattr(command, "STDOUT_IS_DATA", False))
     try:
         sys.exit(command.run(arguments))
     except MaxdataError as error:

@@ -3,14 +3,16 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import pydantic
 import pytest
 
 from helpers import TESTS, run, write_jsonl
 from maxdata import ConfigError, load_config
 from maxdata.config import maxtext, reference, to_yaml
-from maxdata.config.loading import SHIPPED
+from maxdata.config.layers import SHIPPED
 from maxdata.config.schema import KEYS
+from maxdata.model.decoder import initial_weights
 
 
 def write(path, text):
@@ -202,10 +204,26 @@ def test_a_config_is_frozen():
         load_config().run.steps = 1
 
 
+PARAMETERS = {
+    "gpt3-52k": 52_464,
+    "llama2-7b": 6_738_415_616,
+    "llama2-13b": 13_015_864_320,
+    "llama2-70b": 68_976_648_192,
+    "llama3-8b": 8_030_261_248,
+    "llama3.1-8b": 8_030_261_248,
+    "llama3.1-70b": 70_553_706_496,
+    "mistral-7b": 7_241_732_096,
+    "qwen3-0.6b": 596_049_920,
+    "qwen3-4b": 4_022_468_096,
+    "qwen3-8b": 8_190_735_360,
+}
+
+
 @pytest.mark.parametrize("model", sorted(path.stem for path in (SHIPPED / "models").iterdir()))
-def test_shipped_configs_load(model):
+def test_shipped_models_have_their_published_sizes(model):
     config = load_config("maxtext.yml", f"model_name={model}", "grain_train_files=a")
-    assert config.base_emb_dim == config.base_num_query_heads * config.head_dim
+    weights = jax.eval_shape(lambda: initial_weights(config.model))
+    assert sum(weight.size for weight in jax.tree.leaves(weights)) == PARAMETERS[model]
     assert config.run_name == model
 
 

@@ -9,3 +9,4 @@ mlp_activations: [silu, linear]
 normalization_layer_epsilon: 1e-5
 rope_max_timescale: 1_000_000
 logits_via_embedding: false
+decoder_block: mistral

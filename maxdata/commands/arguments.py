@@ -1,8 +1,11 @@
 """The CONFIG key=value arguments that most subcommands take."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
-from maxdata.config import Config, load_config
+from maxdata.config import Config, load_config, load_trained_config
+from maxdata.config.saved_runs import WeightsPlace
 from maxdata.data.formats.detection import check_file_type
 from maxdata.data.plugins import load_plugin
 
@@ -12,11 +15,36 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="settings that beat the file's")
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--step", type=int, metavar="N", help="which of the run's checkpoints; default: the newest")
+
+
+def in_range(kind: type, least: float, most: float) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a number from {least:g} to {most:,.0f}, but got {text}")
+        return kind(text)
+
+    return number
+
+
 def config_from(arguments: argparse.Namespace) -> Config:
-    path, overrides = arguments.config or "base.yml", arguments.overrides
+    return with_plugins(load_config(*_path_and_overrides(arguments)))
+
+
+def trained_config_from(arguments: argparse.Namespace) -> tuple[Config, WeightsPlace]:
+    return load_trained_config(*_path_and_overrides(arguments))
+
+
+def _path_and_overrides(arguments: argparse.Namespace) -> list[str]:
+    path = arguments.config or "base.yml"
     if path.partition("=")[0].isidentifier() and "=" in path:  # The file was left out.
-        path, overrides = "base.yml", [path, *overrides]
-    config = load_config(path, *overrides)
+        arguments.config, arguments.overrides = "base.yml", [path, *arguments.overrides]
+    return [arguments.config or path, *arguments.overrides]
+
+
+def with_plugins(config: Config) -> Config:
     for plugin in config.data.plugins:
         load_plugin(plugin)
     check_file_type(config.data.grain_file_type)

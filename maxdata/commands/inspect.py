@@ -10,6 +10,8 @@ import sys
 
 from maxdata.commands.arguments import add_config_arguments, config_from
 
+STDOUT_IS_DATA = True
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)

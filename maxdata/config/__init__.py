@@ -1,6 +1,6 @@
 """Typed, frozen settings, and how they are loaded."""
 
-from maxdata.config.loading import load_config, to_yaml
+from maxdata.config.loading import load_config, load_trained_config, to_yaml
 from maxdata.config.mixture import SourceConfig
 from maxdata.config.schema import (
     BatchConfig,
@@ -28,5 +28,6 @@ __all__ = [
     "RuntimeConfig",
     "SourceConfig",
     "load_config",
+    "load_trained_config",
     "to_yaml",
 ]

@@ -9,9 +9,17 @@ from maxdata.log import logger
 _FILE_KEYS = {"grain_train_files", "grain_train_mixture_config_path", "sources"}
 
 
-def check_across_sections(config: Config, given: set[str]) -> Config:
+def check_across_sections(config: Config, given: set[str], trains: bool) -> Config:
     """`given` are the keys that the user has set."""
     data = config.data
+    if not trains:
+        return config
+    check_length(config)
+    if "lora.enable_lora" in given and not config.model.lora_rank:
+        raise ConfigError("lora.enable_lora needs a lora_rank, such as 16.")
+    origins = config.model.load_hf_model, config.checkpoint.load_parameters_path, config.checkpoint.load_full_state_path
+    if config.model.lora_rank and not any(origins):
+        raise ConfigError("lora_rank adapts a trained model. Name one in load_hf_model or load_parameters_path.")
     for key in sorted(given & {"dataset_path", "dataset_name"}):
         if data.dataset_type == "grain" and not given & _FILE_KEYS:
             raise ConfigError(f"{key} is for MaxText's TFDS pipeline, which maxdata lacks. Set grain_train_files.")
@@ -28,6 +36,15 @@ def check_across_sections(config: Config, given: set[str]) -> Config:
     _check_mixture(data)
     _check_evaluation(data, config.evaluation.eval_interval)
     return config
+
+
+def check_length(config: Config) -> None:
+    length, positions = config.data.max_target_length, config.model.trainable_position_size
+    if 0 < positions < length:
+        raise ConfigError(
+            f"max_target_length={length}, but the model has only {positions} learned positions.\n"
+            f"Set max_target_length={positions} or less."
+        )
 
 
 def _check_mixture(data: DataConfig) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ RENAMED = {
     "cosine_learning_rate_final_fraction": "learning_rate_final_fraction",
     "train_data_column": "train_data_columns",
     "eval_data_column": "eval_data_columns",
+    "lora.lora_rank": "lora_rank",
+    "lora.lora_alpha": "lora_alpha",
 }
 
 CLOUD_SWITCHES = (
@@ -70,6 +73,11 @@ WITHOUT_EFFECT = (
     "generate_padding_batch_train",
     "log_config",
     "enable_dropout",
+    # Other ways to compute the same.
+    "fused_mlp",
+    "fused_qkv",
+    "use_iota_embed",
+    "use_tunix_gradient_accumulation",
 )
 
 _SUPERSEDED = {
@@ -80,10 +88,15 @@ _SUPERSEDED = {
     ),
 }
 _EQUIVALENT_VALUES = {("grain_packing_type", "first_fit"): "best_fit"}
-_ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {"tokenizer_type": ("huggingface",), "decoder_block": ("mistral",)}
+_ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {
+    "tokenizer_type": ("huggingface", "tiktoken"),
+    "attention_type": ("local_sliding",),
+    "lora.enable_lora": (True,),
+}
 _LACKING_VALUES = {
     "attention": ("flash", "cudnn_flash_te", "cudnn_flash_jax", "paged"),
     "dataset_type": ("tfds", "c4_mlperf", "olmo_grain"),
+    "rope_type": ("yarn",),
     "remat_policy": ("custom", "qkv_proj_offloaded", "minimal_offloaded", "save_dot_with_context_except_mlp"),
 }
 
@@ -92,6 +105,15 @@ _LACKING_VALUES = {
 def lacking_keys() -> dict[str, Any]:
     """MaxText 0.2.5's other keys, each with the default at which it asks for nothing that we lack."""
     return dict(json.loads(Path(__file__).with_name("maxtext_keys.json").read_bytes()))
+
+
+def flattened(entries: list[tuple[str, Raw, int]]) -> Iterator[tuple[str, Raw, int]]:
+    """MaxText nests its LoRA keys. On the command line they have a dot."""
+    for key, raw, line in entries:
+        if key == "lora" and isinstance(raw, dict):
+            yield from ((f"lora.{inner}", value, line) for inner, value in raw.items())
+        else:
+            yield key, raw, line
 
 
 def foreign_keys() -> set[str]:

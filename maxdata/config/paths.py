@@ -26,9 +26,9 @@ def resolve_paths(values: dict[str, Any], folder_of: Callable[[str], Path]) -> d
     text = {key: value for key, value in values.items() if isinstance(value, str)}
 
     def resolver(key: str) -> Callable[[str], str]:
-        return functools.partial(_find_input, key, folder_of(key))
+        return functools.partial(find_input, key, folder_of(key))
 
-    resolved: dict[str, Any] = {key: _absolute(key, folder_of(key), text[key]) for key in _OUTPUTS if text.get(key)}
+    resolved: dict[str, Any] = {key: absolute(key, folder_of(key), text[key]) for key in _OUTPUTS if text.get(key)}
     resolved |= {key: resolver(key)(text[key]) for key in _INPUTS if text.get(key)}
     if not text.get("data_cache_dir") and "base_output_directory" in resolved:
         resolved["data_cache_dir"] = os.path.join(resolved["base_output_directory"], "data_cache")
@@ -37,8 +37,7 @@ def resolve_paths(values: dict[str, Any], folder_of: Callable[[str], Path]) -> d
 
     tokenizer = text.get("tokenizer_path")
     if tokenizer and tokenizer != BYTE_TOKENIZER:
-        path = resolver("tokenizer_path")(tokenizer)
-        resolved["tokenizer_path"] = tokenizer if _is_hub_name(tokenizer, path) else path
+        resolved["tokenizer_path"] = path_or_hub_name("tokenizer_path", folder_of("tokenizer_path"), tokenizer)
 
     for role in ("train", "eval"):
         key = f"grain_{role}_files"
@@ -49,11 +48,16 @@ def resolve_paths(values: dict[str, Any], folder_of: Callable[[str], Path]) -> d
             resolved[key] = format_sources(resolved[f"{role}_sources"])
     key = "grain_train_mixture_config_path"
     if key in resolved:
-        find = functools.partial(_find_input, key, os.path.dirname(resolved[key]))
+        find = functools.partial(find_input, key, os.path.dirname(resolved[key]))
         resolved["train_sources"] = read_mixture_file(key, resolved[key], find)
     if values.get("sources") and isinstance(values["sources"], list):
         resolved["sources"] = [_with_absolute_files(entry, resolver("sources")) for entry in values["sources"]]
     return resolved
+
+
+def path_or_hub_name(key: str, folder: Path, name: str) -> str:
+    path = find_input(key, folder, name)
+    return name if _is_hub_name(name, path) else path
 
 
 def _with_absolute_files(entry: Any, resolve: Callable[[str], str]) -> Any:
@@ -61,7 +65,7 @@ def _with_absolute_files(entry: Any, resolve: Callable[[str], str]) -> Any:
     return entry | {"files": resolve(entry["files"])} if has_files else entry
 
 
-def _absolute(key: str, folder: Path | str, path: str) -> str:
+def absolute(key: str, folder: Path | str, path: str) -> str:
     path = path.removeprefix("file://").replace("{stdlib}", sysconfig.get_path("stdlib"))
     path = join(str(folder), os.path.expanduser(path))
     if not is_url(path):
@@ -73,9 +77,9 @@ def _absolute(key: str, folder: Path | str, path: str) -> str:
     return path.rstrip("/")
 
 
-def _find_input(key: str, folder: Path | str, path: str) -> str:
+def find_input(key: str, folder: Path | str, path: str) -> str:
     """Looks beside the file that names the path, then in the working directory, as MaxText does."""
-    candidates = [_absolute(key, base, path) for base in (folder, Path.cwd())]
+    candidates = [absolute(key, base, path) for base in (folder, Path.cwd())]
     if candidates[0] != candidates[1] and not is_url(candidates[0]):
         for base, candidate in zip((folder, Path.cwd()), candidates, strict=True):
             if os.path.exists(candidate) or next(glob.iglob(path, root_dir=base, recursive=True), None):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from maxdata.config.loading import SHIPPED
+from maxdata.config.layers import SHIPPED
 from maxdata.config.schema import KEYS, SECTION_OF, SECTIONS
 from maxdata.config.values import read_yaml
 

@@ -6,9 +6,9 @@ Users write flat keys. Each section takes those that it declares, so two section
 import dataclasses
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from maxdata.config.mixture import (
     Columns,
@@ -19,41 +19,28 @@ from maxdata.config.mixture import (
     TokenId,
     TokenType,
 )
+from maxdata.config.model import ModelConfig
+from maxdata.config.section import (
+    Count,
+    CountOrOff,
+    Decay,
+    FloatType,
+    Index,
+    NonNegative,
+    Positive,
+    Section,
+    Seed,
+    Share,
+    Size,
+    Vocabulary,
+    key,
+)
 from maxdata.storage import Access, Location, locate
 
 BYTE_TOKENIZER = "bytes"
 DEFAULT_STEPS = 300
 MESH_AXES = ("data", "fsdp", "tensor")
 BATCH_AXES = ("data", "fsdp")  # Devices along the tensor axis hold the same rows.
-
-Count = Annotated[int, Field(gt=0)]
-Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
-Index = Annotated[int, Field(ge=0)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-CountOrOff = Annotated[int, Field(ge=-1)]
-FloatType = Literal["bfloat16", "float32"]
-RematPolicy = Literal[
-    "none",
-    "minimal",
-    "minimal_with_context",
-    "save_dot_except_mlpwi",
-    "save_dot_except_mlp",
-    "save_qkv_proj",
-    "save_out_proj",
-    "full",
-]
-
-
-def key(description: str, default: Any = ..., **options: Any) -> Any:
-    return Field(default, description=description, **options)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
 
 
 class RunConfig(Section):
@@ -108,50 +95,8 @@ class CheckpointConfig(Section):
         return self
 
 
-class _Vocabulary(Section):
-    vocab_size: Count | None = key("Rows of the embedding. Unset: the tokenizer's size.", None)
-
-
-class _Rows(_Vocabulary):
+class _Rows(Vocabulary):
     max_target_length: Count = key("(Input, target) pairs in a row.")
-
-
-class ModelConfig(_Vocabulary):
-    """Model"""
-
-    model_name: str = key("A shipped shape from `configs/models`.", "default")
-    override_model_config: bool = key("Let your values beat those that `model_name` sets.", False)
-    base_emb_dim: Count = key("Width of the residual stream.")
-    base_num_query_heads: Count = key("Query heads.")
-    base_num_kv_heads: Count = key("Key-value heads; must divide the query heads.")
-    head_dim: Annotated[int, Field(gt=0, multiple_of=2)] = key("Width of a head.")
-    base_mlp_dim: Count = key("Width of the MLP.")
-    base_num_decoder_layers: Count = key("Layers.")
-    mlp_activations: Annotated[tuple[Literal["silu", "gelu", "relu", "linear"], ...], Field(min_length=1)] = key(
-        "One MLP input projection for each; their outputs are multiplied.", ("silu", "linear")
-    )
-    normalization_layer_epsilon: Positive = key("RMSNorm's epsilon.", 1e-5)
-    rope_max_timescale: Positive = key("RoPE's base.", 10_000.0)
-    logits_via_embedding: bool = key("Tie the output head to the embedding.", False)
-    normalize_embedding_logits: bool = key("Divide a tied head's logits by the root of the width.", True)
-    init_weights_seed: Seed = key("Seed of the initial weights.", 0)
-    dtype: FloatType = key("Type of activations.", "bfloat16")
-    weight_dtype: FloatType = key("Type of stored weights.", "float32")
-    logits_dot_in_fp32: bool = key("Run the output head in float32.", False)
-    matmul_precision: Literal["default", "high", "highest"] = key("JAX's matrix precision.", "default")
-    attention: Literal["autoselected", "dot_product"] = key("Both are plain dot-product attention.", "autoselected")
-    scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
-    remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
-    num_vocab_tiling: Count = key("Chunks of a row in which logits and loss are computed.", 8)
-
-    @model_validator(mode="after")
-    def _heads_form_groups(self) -> Self:
-        if self.base_num_query_heads % self.base_num_kv_heads:
-            raise ValueError(
-                f"base_num_kv_heads={self.base_num_kv_heads} must divide "
-                f"base_num_query_heads={self.base_num_query_heads}"
-            )
-        return self
 
 
 class MeshConfig(Section):
@@ -286,7 +231,7 @@ class DataConfig(_Rows):
 class OptimizerConfig(Section):
     """Optimizer"""
 
-    learning_rate: NonNegative = key("Peak learning rate.")
+    learning_rate: NonNegative = key("Peak learning rate. `auto`, to fine-tune: 0.08 / width; with LoRA, 0.8 / width.")
     lr_schedule_type: Literal["cosine", "wsd"] = key("Decay after warm-up, or hold and then decay.", "cosine")
     learning_rate_schedule_steps: CountOrOff = key("Length of the schedule. -1: the run's first `steps`.", -1)
     warmup_steps_fraction: Share = key("Share of the schedule that rises from 0.", 0.1)
@@ -352,6 +297,9 @@ class Config:
         update = {"vocab_size": vocab_size}
         shared = {name: getattr(self, name).model_copy(update=update) for name in ("data", "batch", "model")}
         return dataclasses.replace(self, **shared)
+
+    def with_model(self, **update: Any) -> "Config":
+        return dataclasses.replace(self, model=self.model.model_copy(update=update))
 
 
 SECTIONS: dict[str, type[Section]] = dict(Config.__annotations__)

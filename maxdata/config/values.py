@@ -6,13 +6,13 @@ So `run_name: 007` stays "007" and `learning_rate: 3e-4` is a number, whatever Y
 import codecs
 import re
 import typing
-from pathlib import Path
 from typing import Any
 
 import pydantic
 import yaml
 
 from maxdata.errors import ConfigError
+from maxdata.storage import Location
 
 Raw = str | list[Any] | dict[str, Any]
 
@@ -25,7 +25,7 @@ _MEANINGS = {
 _MAX_VALUES = 100_000  # Aliases can make a small file expand without end.
 
 
-def read_yaml(path: Path) -> list[tuple[str, Raw, int]]:
+def read_yaml(path: Location) -> list[tuple[str, Raw, int]]:
     """The file's top-level (key, value, line) entries in order, repeats included."""
     try:
         content = path.read_bytes()

@@ -1,15 +1,30 @@
 """The device mesh, from the ici_* and dcn_* keys."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
+import jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from maxdata.config import Config, MeshConfig
 from maxdata.config.schema import MESH_AXES
+from maxdata.distributed import cluster
 from maxdata.distributed.runtime import find_devices, start_runtime
 from maxdata.errors import ConfigError
-from maxdata.log import logger
+from maxdata.log import log_to_terminal, logger
+
+
+@contextlib.contextmanager
+def joined_mesh(config: Config, stdout_is_data: bool = False) -> Iterator[Mesh]:
+    """For a command: inside it, host 0 speaks for the job, and one host's failure ends all."""
+    start_runtime(config.runtime)
+    log_to_terminal(cluster.host_index(), stdout_is_data)
+    with cluster.failing_together():
+        mesh = create_mesh(config)
+        log_to_terminal(jax.process_index(), stdout_is_data)  # On a TPU pod the two numberings can differ.
+        yield mesh
 
 
 def create_mesh(config: Config) -> Mesh:

@@ -1,22 +1,20 @@
-"""A Llama-family decoder. In einsums: b rows, l length, d width, h heads, k head width, m MLP width."""
+"""The decoder. Its options make it a Llama, a Mistral, a Qwen or a GPT."""
 
 import functools
 import math
-import operator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 
 from maxdata.config import ModelConfig
-from maxdata.model.attention import attend, rotate
-from maxdata.model.sharding import by_rows
-
-Weights = dict[str, Any]  # Nested by module; the form in which weights are trained and stored.
-
-_ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu, "relu": jax.nn.relu, "linear": lambda x: x}
+from maxdata.model.attention import Cache, attend
+from maxdata.model.layer import Layer, Norm, normal
+from maxdata.model.lora import Weights, initial_adapters
+from maxdata.model.sharding import by_rows, weight_shardings
 
 # What each remat policy keeps for the backward pass, besides a layer's input.
 _KEPT = {
@@ -30,59 +28,13 @@ _KEPT = {
 }
 
 
-def _normal(key: jax.Array, shape: tuple[int, ...], deviation: float, config: ModelConfig) -> nnx.Param[jax.Array]:
-    return nnx.Param((deviation * jax.random.normal(key, shape)).astype(config.weight_dtype))
+class Parameters(NamedTuple):
+    weights: Weights
+    adapters: Weights  # Empty without LoRA.
 
-
-class RMSNorm(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        self.epsilon = config.normalization_layer_epsilon
-        self.scale = nnx.Param(jnp.ones(config.base_emb_dim, config.weight_dtype))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        exact = x.astype(jnp.float32)
-        exact *= jax.lax.rsqrt(jnp.mean(exact**2, axis=-1, keepdims=True) + self.epsilon)
-        return (exact * self.scale[...]).astype(x.dtype)
-
-
-class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, key: jax.Array) -> None:
-        self.config = config
-        width, mlp_width, head_dim = config.base_emb_dim, config.base_mlp_dim, config.head_dim
-        heads, kv_heads = config.base_num_query_heads, config.base_num_kv_heads
-        keys = jax.random.split(key, 6)
-        self.attention_norm = RMSNorm(config)
-        self.query = _normal(keys[0], (width, heads, head_dim), width**-0.5, config)
-        self.key = _normal(keys[1], (width, kv_heads, head_dim), width**-0.5, config)
-        self.value = _normal(keys[2], (width, kv_heads, head_dim), width**-0.5, config)
-        self.attention_out = _normal(keys[3], (heads, head_dim, width), (heads * head_dim) ** -0.5, config)
-        self.mlp_norm = RMSNorm(config)
-        self.mlp_in = _normal(keys[4], (len(config.mlp_activations), width, mlp_width), width**-0.5, config)
-        self.mlp_out = _normal(keys[5], (mlp_width, width), mlp_width**-0.5, config)
-
-    def __call__(self, x: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
-        x = x + self._attention(self.attention_norm(x), positions, segments)
-        return x + self._mlp(self.mlp_norm(x))
-
-    def _attention(self, x: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
-        query, key, value = (
-            _project("bld,dhk->blhk", x, weight[...], "qkv", tensor_dimension=2)
-            for weight in (self.query, self.key, self.value)
-        )
-        query, key = (rotate(heads, positions, self.config.rope_max_timescale) for heads in (query, key))
-        context = checkpoint_name(attend(query, key, value, segments), "context")
-        return _project("blhk,hkd->bld", context, self.attention_out[...], "attention_out")
-
-    def _mlp(self, x: jax.Array) -> jax.Array:
-        branches = (
-            _ACTIVATIONS[name](_project("bld,dm->blm", x, weight, "mlp_in", tensor_dimension=2))
-            for name, weight in zip(self.config.mlp_activations, self.mlp_in[...], strict=True)
-        )
-        return _project("blm,md->bld", functools.reduce(operator.mul, branches), self.mlp_out[...], "mlp_out")
-
-
-def _project(einsum: str, x: jax.Array, weight: jax.Array, name: str, tensor_dimension: int | None = None) -> jax.Array:
-    return checkpoint_name(by_rows(jnp.einsum(einsum, x, weight.astype(x.dtype)), tensor_dimension), name)
+    @property
+    def trained(self) -> Weights:
+        return self.adapters or self.weights
 
 
 class Decoder(nnx.Module):
@@ -96,27 +48,56 @@ class Decoder(nnx.Module):
         # A tied head's logits should start near unit size, like an untied one's.
         unscaled_tied_head = config.logits_via_embedding and not config.normalize_embedding_logits
         deviation = width**-0.5 if unscaled_tied_head else 1.0
-        self.embedding = _normal(embedding_key, (config.vocab_size, width), deviation, config)
+        self.embedding = normal(embedding_key, (config.vocab_size, width), deviation, config)
+        if config.trainable_position_size > 0:
+            shape = (config.trainable_position_size, width)
+            self.position_embedding = normal(jax.random.fold_in(embedding_key, 1), shape, deviation / 2, config)
         layer_keys = jax.random.split(layers_key, config.base_num_decoder_layers)
         self.layers = jax.vmap(functools.partial(Layer, config))(layer_keys)
-        self.final_norm = RMSNorm(config)
+        self.final_norm = Norm(config, width)
         if not config.logits_via_embedding:
-            self.head = _normal(head_key, (width, config.vocab_size), width**-0.5, config)
+            self.head = normal(head_key, (width, config.vocab_size), width**-0.5, config)
 
-    def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, adapters: Weights | None = None
+    ) -> jax.Array:
         """The final hidden states, [rows, length, width]. `logits` takes any run of them."""
         config = self.config
 
-        def apply(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            return layer(x, positions, segments), None
+        def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
+            layer, adapters = parts
+            query, key, value = layer.before_attention(x, positions, adapters)
+            context = attend(query, key, value, segments, config.sliding_window_size)
+            return layer.after_attention(x, context, adapters), None
 
         if config.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[config.remat_policy])
             apply = jax.checkpoint(apply, policy=policy, prevent_cse=not config.scan_layers)
-        # The lookup's gradient is summed in the table's type, and in bfloat16 a frequent token's sum stalls.
-        x = by_rows(self.embedding[...].astype(jnp.float32)[tokens].astype(config.dtype))
-        x, _ = jax.lax.scan(apply, x, self.layers, unroll=not config.scan_layers)
+        x = self._embed(tokens, positions)
+        x, _ = jax.lax.scan(apply, x, (self.layers, adapters or {}), unroll=not config.scan_layers)
         return self.final_norm(x)
+
+    def extend(self, tokens: jax.Array, cache: Cache, adapters: Weights) -> tuple[jax.Array, Cache]:
+        """The same for tokens that follow those in the cache, and the cache with them in it."""
+        positions = jnp.maximum(cache.length + jnp.arange(tokens.shape[1]) - cache.starts[:, None], 0)
+
+        def apply(carried: tuple[jax.Array, Cache], parts: tuple[jax.Array, Layer, Weights]) -> tuple[Any, None]:
+            (x, cache), (index, layer, adapters) = carried, parts
+            query, key, value = layer.before_attention(x, positions, adapters)
+            cache = cache.with_tokens(index, key, value)
+            context = cache.attend(index, query, self.config.sliding_window_size)
+            return (layer.after_attention(x, context, adapters), cache), None
+
+        parts = (jnp.arange(len(cache.keys)), self.layers, adapters)
+        (x, cache), _ = jax.lax.scan(apply, (self._embed(tokens, positions), cache), parts)
+        return self.final_norm(x), cache._replace(length=cache.length + tokens.shape[1])
+
+    def _embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        # The lookup's gradient is summed in the table's type, and in bfloat16 a frequent token's sum stalls.
+        x = self.embedding[...].astype(jnp.float32)[tokens]
+        if self.config.trainable_position_size > 0:
+            x += self.position_embedding[...].astype(jnp.float32)[positions]
+        return by_rows(x.astype(self.config.dtype))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary] in float32."""
@@ -133,16 +114,32 @@ def initial_weights(config: ModelConfig) -> Weights:
     return dict(nnx.to_pure_dict(nnx.state(Decoder(config, jax.random.key(config.init_weights_seed)))))
 
 
+@functools.cache  # Also, so that its notices come once.
+def abstract_parameters(config: ModelConfig, mesh: Mesh) -> Parameters:
+    """Shapes, types and shardings."""
+    shapes = jax.eval_shape(lambda: Parameters(initial_weights(config), initial_adapters(config)))
+    return jax.tree.map(lambda leaf, sharding: leaf.update(sharding=sharding), shapes, weight_shardings(shapes, mesh))
+
+
 def decoder_with(config: ModelConfig, weights: Weights) -> Decoder:
     graph, state = nnx.split(jax.eval_shape(lambda: Decoder(config, jax.random.key(0))))
     nnx.replace_by_pure_dict(state, weights)
     return nnx.merge(graph, state)
 
 
+def precision_of(config: ModelConfig) -> AbstractContextManager[Any]:
+    return jax.default_matmul_precision(None if config.matmul_precision == "default" else config.matmul_precision)
+
+
 def training_flops_per_token(config: ModelConfig, length: int) -> int:
-    """As MaxText counts: forward and backward, attention at half for being causal, no recomputation."""
+    """As MaxText counts: forward and backward, attention at half for being causal, no recomputation.
+
+    Frozen weights need no gradient. Adapters are too small to count.
+    """
     assert config.vocab_size is not None
     width, heads = config.base_emb_dim, config.base_num_query_heads
     mlp = width * config.base_mlp_dim * (len(config.mlp_activations) + 1)
     attention = (2 * width * (heads + config.base_num_kv_heads) + length * heads) * config.head_dim
-    return 6 * (config.base_num_decoder_layers * (mlp + attention) + width * config.vocab_size)
+    frozen = 2 * width * (heads + config.base_num_kv_heads) * config.head_dim + mlp if config.lora_rank else 0
+    layer, head = 6 * (mlp + attention) - 2 * frozen, (4 if config.lora_rank else 6) * width * config.vocab_size
+    return config.base_num_decoder_layers * layer + head

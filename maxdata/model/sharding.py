@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxdata.config.schema import BATCH_AXES
 from maxdata.log import logger
 
-# The mesh axis of each of a weight's last dimensions. Those before, such as the layer, are not split.
+# The mesh axis of each of a weight's last dimensions. Those before, such as the layer, are not split, nor are vectors.
 _WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("tensor", "fsdp"),
     "head": ("fsdp", "tensor"),
@@ -18,7 +18,9 @@ _WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "attention_out": ("tensor", None, "fsdp"),
     "mlp_in": ("fsdp", "tensor"),
     "mlp_out": ("tensor", "fsdp"),
-    "scale": (),
+    "position_embedding": (None, "fsdp"),
+    "a": ("fsdp", None),
+    "b": (None, "fsdp"),
 }
 
 
@@ -27,7 +29,7 @@ def weight_shardings(weights: Any, mesh: Mesh) -> Any:
     left_whole: dict[str, list[str]] = {}
 
     def sharding(path: Any, weight: Any) -> NamedSharding:
-        wanted = _WEIGHT_AXES[path[-1].key]
+        wanted = _WEIGHT_AXES.get(path[-1].key, ())
         axes = [None] * (weight.ndim - len(wanted)) + list(wanted)
         for dimension, axis in enumerate(axes):
             if axis and weight.shape[dimension] % mesh.shape[axis]:

@@ -12,10 +12,10 @@ import orbax.checkpoint as ocp
 from maxdata.config import CheckpointConfig
 from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.model.decoder import Weights
+from maxdata.model.lora import Weights
 from maxdata.storage import Location
 from maxdata.training.optimizer import TrainState
-from maxdata.training.run_folder import Progress
+from maxdata.training.progress import Progress
 
 
 class Checkpoints:
@@ -38,7 +38,7 @@ class Checkpoints:
         """Returns once the arrays are off the devices."""
         step = progress.steps_done - 1
         items = ocp.args.Composite(
-            items=ocp.args.PyTreeSave(vars(state)), progress=ocp.args.JsonSave(progress.to_document())
+            items=ocp.args.PyTreeSave(state.stored()), progress=ocp.args.JsonSave(progress.to_document())
         )
         self._wait()
         with self._telling_failures():
@@ -93,8 +93,8 @@ class Checkpoints:
             self.check()
 
 
-def restore_state(checkpoint: Location, abstract: TrainState) -> TrainState:
-    return TrainState(**_restore(checkpoint, vars(abstract)))
+def restore_state(checkpoint: Location, abstract: TrainState, frozen: Weights) -> TrainState:
+    return TrainState(**_restore(checkpoint, abstract.stored()), frozen=frozen)
 
 
 def restore_weights(checkpoint: Location, abstract: Weights) -> Weights:

@@ -1,10 +1,12 @@
 """The loss on the evaluation files."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 
 import jax
+from jax.sharding import Mesh
 
 from maxdata.config import BatchConfig, Config, EvalConfig
 from maxdata.config.batch_size import whole_rows
@@ -17,11 +19,13 @@ from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
+from maxdata.errors import ConfigError
 from maxdata.log import logger
-from maxdata.model.decoder import Weights
+from maxdata.model.decoder import Parameters
 from maxdata.training.metrics import perplexity
-from maxdata.training.start import Start
+from maxdata.training.replay import follow_run
 from maxdata.training.step import Programs
+from maxdata.training.trained_model import TrainedModel
 
 
 def eval_layout(config: BatchConfig, phase: Phase, training: BatchLayout) -> BatchLayout:
@@ -41,8 +45,35 @@ def has_reached_target(loss: float | None, config: EvalConfig) -> bool:
     return reached
 
 
+def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
+    """On what the run evaluates on: its evaluation files, and any held-out share."""
+    config, data = model.config, model.config.data
+    holds_out = data.train_sources and (
+        data.held_out_fraction or any(each.held_out_fraction for each in data.train_sources)
+    )
+    if not data.eval_sources and not holds_out and data.dataset_type != "synthetic":
+        raise ConfigError("grain_eval_files is empty. Name the files to evaluate on.")
+    key = "eval_per_device_batch_size" if config.batch.eval_per_device_batch_size else "per_device_batch_size"
+    layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
+    revisions, programs = (
+        model.folder.read_revisions() if model.folder else {},
+        Programs(config.model, config.optimizer, mesh),
+    )
+    with contextlib.closing(
+        Evaluator(config, programs, layout, revisions, follow_run(config)[0] if holds_out else None)
+    ) as evaluator:
+        return evaluator(model.load(mesh))
+
+
 class Evaluator:
-    def __init__(self, config: Config, programs: Programs, layout: BatchLayout, start: Start) -> None:
+    def __init__(
+        self,
+        config: Config,
+        programs: Programs,
+        layout: BatchLayout,
+        revisions: dict[str, str],
+        training: Corpus | None,
+    ) -> None:
         self.config = config.evaluation
         self._z_loss_multiplier = config.optimizer.z_loss_multiplier
         self._step = cluster.starting_together(programs.eval_step(layout))
@@ -54,7 +85,7 @@ class Evaluator:
         else:
             # Starting workers for each evaluation would take longer than reading without them.
             data = config.data.model_copy(update={"grain_worker_count": 0})
-            corpus = open_corpus(data, "eval", config.run.base_output_directory, start.revisions, start.corpus)
+            corpus = open_corpus(data, "eval", config.run.base_output_directory, revisions, training)
             dataset = BatchDataset(corpus, layout.rows)
             self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
             self._unreported = dataset.corpus
@@ -64,11 +95,11 @@ class Evaluator:
         since_start = step - self.config.eval_start_step
         return since_start >= 0 and since_start % self.config.eval_interval == 0
 
-    def __call__(self, params: Weights) -> dict[str, float]:
+    def __call__(self, parameters: Parameters) -> dict[str, float]:
         self._batches.reset()
         results = []
         for batch in itertools.islice(self._batches, self._most_batches):
-            results.append(self._step(params, batch))
+            results.append(self._step(parameters, batch))
             jax.block_until_ready(results[-2:-1])  # Keeps the devices busy without piling up batches on them.
         if self._unreported and jax.process_index() == 0:
             accounts = take_account(self._unreported, Position.from_state(self._batches.local_iterator.get_state()))

@@ -1,6 +1,7 @@
 """Assembles a training job from a config, and runs it."""
 
 import contextlib
+import dataclasses
 import re
 
 import jax
@@ -12,18 +13,19 @@ from maxdata.data.corpus import Corpus
 from maxdata.data.stream import Position
 from maxdata.distributed import cluster
 from maxdata.distributed.layout import BatchLayout
-from maxdata.distributed.mesh import create_mesh
+from maxdata.distributed.mesh import joined_mesh
 from maxdata.distributed.preemption import watch_for_preemption
-from maxdata.distributed.runtime import start_runtime
 from maxdata.errors import DataError, Preempted
-from maxdata.log import log_to_terminal, logger
+from maxdata.log import logger
 from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState, weight_names
-from maxdata.training.run_folder import Progress, RunFolder
+from maxdata.training.parameters import frozen_weights, load_parameters
+from maxdata.training.progress import Progress
+from maxdata.training.run_folder import RunFolder
 from maxdata.training.sinks import open_sinks
 from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
@@ -31,11 +33,7 @@ from maxdata.training.store_check import check_store
 
 
 def train(config: Config) -> None:
-    start_runtime(config.runtime)
-    log_to_terminal(cluster.host_index())
-    with cluster.failing_together():
-        mesh = create_mesh(config)
-        log_to_terminal(jax.process_index())  # On a TPU pod the two numberings can differ.
+    with joined_mesh(config) as mesh:
         check_store(config)
         folder = RunFolder(config.run.directory)
         start = plan_start(config, folder, mesh.size)
@@ -81,9 +79,11 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
     evaluator = None
     if config.evaluation.eval_interval > 0:
         phase = progress.history.phases[-1]  # After any ramp.
-        evaluator = Evaluator(config, programs, eval_layout(config.batch, phase, feed.layout), start)
+        evaluator = Evaluator(
+            config, programs, eval_layout(config.batch, phase, feed.layout), start.revisions, start.corpus
+        )
         resources.callback(evaluator.close)
-    state = _load_or_create_state(start, programs)
+    state, progress = _load_or_create_state(start, programs, mesh)
 
     checkpoints = None
     if config.checkpoint.enable_checkpointing:
@@ -103,25 +103,30 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
     return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
 
 
-def _load_or_create_state(start: Start, programs: Programs) -> TrainState:
-    if not start.state_checkpoint and not start.weights_checkpoint:
-        return programs.create_state()
-    from maxdata.training.checkpoints import restore_state, restore_weights
+def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:
+    config, progress = start.config, start.progress
+    if start.state_checkpoint:
+        from maxdata.training.checkpoints import restore_state
 
-    if start.weights_checkpoint:
-        logger.info(f"Loading weights from {start.weights_checkpoint}")
-        return programs.create_state(restore_weights(start.weights_checkpoint, programs.abstract_state.params))
-    assert start.state_checkpoint
-    return restore_state(start.state_checkpoint, programs.abstract_state)
+        frozen = frozen_weights(config, start.state_checkpoint, mesh) if progress.frozen else {}
+        return restore_state(start.state_checkpoint, programs.abstract_state, frozen), progress
+    if not start.weights_checkpoint and not config.model.load_hf_model:
+        return programs.create_state(), progress
+    loaded = load_parameters(config, start.weights_checkpoint, mesh)
+    return programs.create_state(loaded.parameters), dataclasses.replace(progress, frozen=loaded.frozen)
 
 
 def _describe(config: Config, layout: BatchLayout, programs: Programs, folder: RunFolder) -> None:
     mesh, params = layout.mesh, programs.abstract_state.params
-    parameters = sum(weight.size for weight in jax.tree.leaves(params))
+    parameters, adapters = (
+        sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in programs.abstract_state.parameters
+    )
     axes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     logger.info(f"Run folder: {folder.path}")
     logger.info(f"{mesh.size} {mesh.devices.flat[0].platform} device(s) on {jax.process_count()} host(s): {axes}")
     logger.info(f"number parameters: {parameters / 1e9:.3f} billion ({parameters:,})")
+    if adapters:
+        logger.info(f"They are frozen. LoRA trains {adapters:,} more, on {', '.join(params)}.")
     logger.info(f"A step has {layout.rows} rows of {config.max_target_length} in {layout.microbatches} microbatch(es).")
     if layout.loaded_rows > layout.rows:
         logger.info(

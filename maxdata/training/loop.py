@@ -14,7 +14,7 @@ from maxdata.training.evaluation import Evaluator, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState
-from maxdata.training.run_folder import Progress
+from maxdata.training.progress import Progress
 from maxdata.training.step import Programs
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Loop:
             return False
         self.recorder.drain()
         with self._saving_on_bad_data():
-            metrics = self.evaluator(self.state.params)
+            metrics = self.evaluator(self.state.parameters)
         self.recorder.write(step, metrics)
         self.progress = dataclasses.replace(self.progress, eval_loss=metrics["eval/avg_loss"])
         return has_reached_target(self.progress.eval_loss, self.evaluator.config)

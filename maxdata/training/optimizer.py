@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from maxdata.config import OptimizerConfig
-from maxdata.model.decoder import Weights
+from maxdata.model.decoder import Parameters
+from maxdata.model.lora import Weights
 
 
 @jax.tree_util.register_dataclass
@@ -20,11 +22,19 @@ class TrainState:
     params: Weights
     mu: Weights
     nu: Weights  # Always float32: in bfloat16, a decay close to 1 rounds to none.
+    frozen: Weights  # With LoRA, the model's weights; `params` are then the adapters. No checkpoint holds these.
+
+    @property
+    def parameters(self) -> Parameters:
+        return Parameters(self.frozen, self.params) if self.frozen else Parameters(self.params, {})
+
+    def stored(self) -> dict[str, Any]:
+        return {"step": self.step, "params": self.params, "mu": self.mu, "nu": self.nu}
 
 
-def initial_state(params: Weights, config: OptimizerConfig) -> TrainState:
+def initial_state(params: Weights, config: OptimizerConfig, frozen: Weights | None = None) -> TrainState:
     mu, nu = optax.tree.zeros_like(params, config.mu_dtype), optax.tree.zeros_like(params, jnp.float32)
-    return TrainState(jnp.zeros((), jnp.int32), params, mu, nu)
+    return TrainState(jnp.zeros((), jnp.int32), params, mu, nu, frozen or {})
 
 
 def learning_rate(step: jax.Array, config: OptimizerConfig, schedule_steps: int) -> jax.Array:
@@ -71,4 +81,6 @@ def apply_gradients(
         "learning/param_norm": optax.tree.norm(optax.tree.cast(params, jnp.float32)),
         "learning/current_learning_rate": rate,
     }
-    return TrainState(state.step + 1, params, optax.tree.cast_like(moments.mu, state.mu), moments.nu), metrics
+    return TrainState(
+        state.step + 1, params, optax.tree.cast_like(moments.mu, state.mu), moments.nu, state.frozen
+    ), metrics

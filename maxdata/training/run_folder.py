@@ -1,75 +1,20 @@
 """What a run keeps on disk. docs/storage.md describes the formats."""
 
 import dataclasses
-from typing import Any
 
-from maxdata.config import Config, ModelConfig, to_yaml
-from maxdata.data.accounting import Account, Trained
+from maxdata.config import Config, to_yaml
+from maxdata.data.accounting import Account
 from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
-from maxdata.errors import ConfigError, DataError
-from maxdata.log import logger
+from maxdata.errors import DataError
 from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
 from maxdata.training.checkpoint_paths import newest_in
+from maxdata.training.progress import Progress
 
 HISTORY_VERSION = 2
-CHECKPOINT_VERSION = 2
 REVISIONS_VERSION = 1
 ACCOUNTING_VERSION = 1
-
-_SHAPE_KEYS = {
-    "vocab_size",
-    "base_emb_dim",
-    "base_num_query_heads",
-    "base_num_kv_heads",
-    "head_dim",
-    "base_mlp_dim",
-    "base_num_decoder_layers",
-    "mlp_activations",
-    "logits_via_embedding",
-}
-_ARITHMETIC_KEYS = ("rope_max_timescale", "normalization_layer_epsilon", "normalize_embedding_logits")
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """All that a checkpoint holds besides arrays."""
-
-    steps_done: int
-    data_position: dict[str, Any]
-    data_digest: str  # Of the manifest; "synthetic" if there is none.
-    history: History
-    schedule_steps: int
-    model: dict[str, Any]
-    eval_loss: float | None  # Of the latest evaluation.
-    trained: Trained
-
-    def to_document(self) -> dict[str, Any]:
-        return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
-
-    @classmethod
-    def read(cls, checkpoint: Location, model: ModelConfig) -> "Progress":
-        """Raises ConfigError if the checkpoint's weights do not fit the model."""
-        document = read_document(checkpoint / "progress" / "metadata", CHECKPOINT_VERSION)
-        saved, wanted = document["model"], model.model_dump(mode="json")
-        changes = [
-            f"{key} was {saved[key]} and is now {wanted[key]}"
-            for key in sorted(_SHAPE_KEYS)
-            if saved[key] != wanted[key]
-        ]
-        if changes:
-            raise ConfigError(
-                f"The checkpoint {checkpoint} is of another model: {'; '.join(changes)}.\n"
-                "Undo the change, or train from scratch under a new run_name."
-            )
-        for key in _ARITHMETIC_KEYS:
-            if saved[key] != wanted[key]:
-                logger.warning(f"The weights in {checkpoint} were trained with {key}={saved[key]}, not {wanted[key]}.")
-        history, trained = document.pop("history"), document.pop("trained", None)
-        if trained is None:  # Version 1.
-            history, trained = {"phases": history}, {"rows": [], "tokens": [], "from_step": document["steps_done"]}
-        return cls(history=History.from_lists(**history), trained=Trained(**trained), **document)
 
 
 class RunFolder:
@@ -120,6 +65,9 @@ class RunFolder:
     def record_accounts(self, progress: Progress, accounts: list[Account]) -> None:
         steps = {"steps_done": progress.steps_done, "trained_counted_from_step": progress.trained.from_step}
         write_document(self._accounting, ACCOUNTING_VERSION, steps | {"sources": accounts})
+
+    def read_accounts(self) -> list[Account] | None:
+        return read_document(self._accounting, ACCOUNTING_VERSION)["sources"] if self._has(self._accounting) else None
 
     def read_history(self) -> History | None:
         return History.from_lists(**read_document(self._history, HISTORY_VERSION)) if self._has(self._history) else None

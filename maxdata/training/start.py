@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 
 import jax
 
@@ -20,7 +21,8 @@ from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location
 from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.run_folder import Progress, RunFolder
+from maxdata.training.progress import Progress, read_fitting
+from maxdata.training.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Start:
 
 def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
     """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
+    if len({name for name in cluster.exchange("the model", config.model.load_hf_model) if not os.path.isabs(name)}) > 1:
+        raise ConfigError("The hosts found different commits of load_hf_model. Pin one, as in name@commit.")
     resumed = _checkpoint_to_resume(config, folder)
     state_checkpoint = resumed or _given_checkpoint(config, "load_full_state_path")
     weights_checkpoint = None if state_checkpoint else _given_checkpoint(config, "load_parameters_path")
@@ -48,8 +52,8 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
     corpus, revisions = _open_data(config, origin)
     config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
     if weights_checkpoint:
-        Progress.read(weights_checkpoint, config.model)
-    saved = Progress.read(state_checkpoint, config.model) if state_checkpoint else None
+        read_fitting(weights_checkpoint, config.model, with_optimizer=False)
+    saved = read_fitting(state_checkpoint, config.model, with_optimizer=True) if state_checkpoint else None
 
     step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
     known_sources = len(position.get("source_rows", ()))
@@ -95,7 +99,9 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
         _report_mixture(corpus, history, row)
     model, eval_loss = config.model.model_dump(mode="json"), saved.eval_loss if saved and resumed else None
     trained = saved.trained if saved else Trained([], [])
-    progress = Progress(step, position, data_digest, history, schedule_steps, model, eval_loss, trained)
+    progress = Progress(
+        step, position, data_digest, history, schedule_steps, model, eval_loss, trained, saved.frozen if saved else None
+    )
     return Start(config, corpus, manifest, revisions, progress, steps, state_checkpoint, weights_checkpoint)
 
 

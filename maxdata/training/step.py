@@ -1,5 +1,6 @@
 """The jitted programs: creating the state, a training step and an evaluation step."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,9 @@ from maxdata.config import ModelConfig, OptimizerConfig
 from maxdata.config.schema import BATCH_AXES
 from maxdata.data.digest import digest_lanes
 from maxdata.distributed.layout import BatchLayout
-from maxdata.model.decoder import Weights, decoder_with, initial_weights
+from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with, initial_weights, precision_of
+from maxdata.model.lora import Weights, initial_adapters
 from maxdata.model.loss import LossSums, loss_sums
-from maxdata.model.sharding import weight_shardings
 from maxdata.training.optimizer import TrainState, apply_gradients, initial_state
 
 Batch = dict[str, jax.Array]
@@ -26,28 +27,32 @@ class Programs:
     def __init__(self, model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> None:
         self._model, self._optimizer, self._mesh = model, optimizer, mesh
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        shapes = jax.eval_shape(lambda: initial_state(initial_weights(model), optimizer))
-        self._weight_shardings = weight_shardings(shapes.params, mesh)
-        self._shardings = TrainState(self._replicated, *[self._weight_shardings] * 3)  # type: ignore[arg-type]
+        abstract = abstract_parameters(model, mesh)
+        shardings = Parameters(*jax.tree.map(lambda leaf: leaf.sharding, abstract))
+        self._trained_shardings = shardings.trained
+        frozen = shardings.weights if shardings.adapters else {}
+        self._shardings = TrainState(self._replicated, *[shardings.trained] * 3, frozen)  # type: ignore[arg-type, call-arg]
         self.abstract_state: TrainState = jax.tree.map(
             lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            shapes,
+            jax.eval_shape(self._initial_state, abstract),
             self._shardings,
         )
 
-    def create_state(self, params: Weights | None = None) -> TrainState:
-        """Each device creates only its own shards."""
+    def create_state(self, given: Parameters | None = None) -> TrainState:
+        """What is not given is drawn at random. Each device creates only its own shards."""
+        create = jax.jit(self._initial_state, out_shardings=self._shardings, donate_argnums=0)
+        return create(given or Parameters({}, {}))
 
-        def create(params: Weights | None) -> TrainState:
-            return initial_state(params or initial_weights(self._model), self._optimizer)
-
-        return jax.jit(create, out_shardings=self._shardings, donate_argnums=0)(params)
+    def _initial_state(self, given: Parameters) -> TrainState:
+        weights = given.weights or initial_weights(self._model)
+        adapters = given.adapters or initial_adapters(self._model)
+        return initial_state(adapters or weights, self._optimizer, weights if adapters else {})
 
     def train_step(self, layout: BatchLayout, schedule_steps: int) -> Any:
         """(state, batch) to (state, metrics). The state's buffers are donated."""
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-            gradients, metrics = self.gradients(state.params, batch, layout)
+            gradients, metrics = self.gradients(state, batch, layout)
             state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps)
             metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
             metrics["row_targets"] = jnp.sum(batch["targets_segmentation"] > 0, axis=1)
@@ -61,30 +66,29 @@ class Programs:
         )
 
     def eval_step(self, layout: BatchLayout) -> Any:
-        """(weights, batch) to the batch's (LossSums, number of targets)."""
+        """(Parameters, batch) to the batch's (LossSums, number of targets)."""
 
-        def eval_step(params: Weights, batch: Batch) -> tuple[LossSums, jax.Array]:
-            sums = jax.lax.map(functools.partial(self._loss_sums, params), _microbatches(batch, layout))
+        def eval_step(parameters: Parameters, batch: Batch) -> tuple[LossSums, jax.Array]:
+            sums = jax.lax.map(functools.partial(self._loss_sums, parameters), _microbatches(batch, layout))
             return jax.tree.map(jnp.sum, sums), _count_targets(batch)
 
-        shardings = (self._weight_shardings, layout.sharding)
-        return jax.jit(self._on_mesh(eval_step), in_shardings=shardings, out_shardings=self._replicated)
+        return jax.jit(self._on_mesh(eval_step), in_shardings=(None, layout.sharding), out_shardings=self._replicated)
 
-    def gradients(self, params: Weights, batch: Batch, layout: BatchLayout) -> tuple[Weights, Metrics]:
+    def gradients(self, state: TrainState, batch: Batch, layout: BatchLayout) -> tuple[Weights, Metrics]:
         """Every target weighs the same, however the batch is cut into microbatches and shards."""
         targets = _count_targets(batch)
 
         def loss(params: Weights, microbatch: Batch) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            sums = self._loss_sums(params, microbatch)
+            sums = self._loss_sums(dataclasses.replace(state, params=params).parameters, microbatch)
             lm_loss = sums.cross_entropy / jnp.maximum(targets, 1)
             z_loss = self._optimizer.z_loss_multiplier * sums.squared_log_normaliser / jnp.maximum(targets, 1)
             return lm_loss + z_loss, (lm_loss, z_loss)
 
         def accumulate(total: Weights, microbatch: Batch) -> tuple[Weights, tuple[jax.Array, jax.Array]]:
-            gradients, losses = jax.grad(loss, has_aux=True)(params, microbatch)
-            return jax.lax.with_sharding_constraint(optax.tree.add(total, gradients), self._weight_shardings), losses
+            gradients, losses = jax.grad(loss, has_aux=True)(state.params, microbatch)
+            return jax.lax.with_sharding_constraint(optax.tree.add(total, gradients), self._trained_shardings), losses
 
-        zeros = optax.tree.zeros_like(params, jnp.float32)
+        zeros = optax.tree.zeros_like(state.params, jnp.float32)
         gradients, losses = jax.lax.scan(accumulate, zeros, _microbatches(batch, layout))
         lm_loss, z_loss = map(jnp.sum, losses)
         return gradients, {
@@ -94,12 +98,11 @@ class Programs:
             "learning/total_weights": targets,
         }
 
-    def _loss_sums(self, params: Weights, batch: Batch) -> LossSums:
+    def _loss_sums(self, parameters: Parameters, batch: Batch) -> LossSums:
         batch = jax.tree.map(lambda field: jnp.maximum(field, 0), batch)  # Placeholders become padding.
-        model = decoder_with(self._model, params)
-        precision = self._model.matmul_precision
-        with jax.default_matmul_precision(None if precision == "default" else precision):
-            hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"])
+        model = decoder_with(self._model, parameters.weights)
+        with precision_of(self._model):
+            hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"], parameters.adapters)
             return loss_sums(model, hidden, batch["targets"], batch["targets_segmentation"] > 0)
 
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,13 @@
+base_emb_dim: 16
+base_num_query_heads: 2
+base_num_kv_heads: 2
+head_dim: 8
+base_mlp_dim: 64
+base_num_decoder_layers: 1
+vocab_size: 1024
+mlp_activations: [gelu]
+normalization_layer_epsilon: 1e-5
+decoder_block: gpt3
+trainable_position_size: 2048
+normalize_embedding_logits: false
+logits_via_embedding: true

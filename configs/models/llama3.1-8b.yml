@@ -1,0 +1,12 @@
+base_emb_dim: 4096
+base_num_query_heads: 32
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 14336
+base_num_decoder_layers: 32
+vocab_size: 128256
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1e-5
+rope_max_timescale: 500_000
+rope_type: llama3.1
+logits_via_embedding: false

@@ -1,0 +1,124 @@
+"""Reads settings as text, each with the place where it was written: files, overrides and M_ variables."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from maxdata.config import maxtext
+from maxdata.config.schema import KEYS
+from maxdata.config.values import Raw, canonical, read_yaml, unquoted
+from maxdata.credentials import ALIKE, without_secrets
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.storage import Location
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel has the configs inside the package, a checkout beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    raw: Raw
+    origin: str
+    folder: Path  # Where a relative path starts.
+    secrets: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.origin.startswith(str(SHIPPED))
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.is_shipped else 1 if ", line " in self.origin else 2
+
+
+Settings = dict[str, Setting]
+
+
+def read_layers(path: str | os.PathLike[str], overrides: Sequence[str]) -> tuple[Settings, Settings]:
+    """What the files say, and what is given explicitly."""
+    from_files = _read_with_parents(SHIPPED / "base.yml", ()) | _read_with_parents(_find(path, Path.cwd()), ())
+    from_arguments, from_environment = _read_overrides(overrides), _read_environment()
+    for key in from_arguments.keys() & from_environment.keys():
+        raise ConfigError(f"{key} is set both on the command line and by M_{key.upper()}. Keep one of them.")
+    return from_files, from_arguments | from_environment
+
+
+def read_file(path: Location, folder: Path) -> Settings:
+    entries = maxtext.flattened(read_yaml(path))
+    return _collect((key, Setting(raw, f"{path}, line {line}", folder)) for key, raw, line in entries)
+
+
+def text_of(settings: Settings, key: str) -> str:
+    """Empty if the key is unset."""
+    raw = settings[key].raw if key in settings else ""
+    return raw if isinstance(raw, str) and canonical(raw) is not None else ""
+
+
+def _find(name: str | os.PathLike[str], folder: Path, child: Path | None = None) -> Path:
+    path = folder / os.path.expanduser(name)
+    for candidate in (path, SHIPPED / name, SHIPPED / f"{name}.yml"):
+        if candidate.exists() and not candidate.is_dir() and candidate.absolute() != child:
+            return candidate.absolute()
+    shipped = ", ".join(sorted(file.name for file in SHIPPED.glob("*.yml")))
+    raise ConfigError(f"There is no config {os.path.abspath(path)}. Give a YAML file, or one of: {shipped}.")
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Settings:
+    if path.resolve() in children:
+        raise ConfigError(f"base_config goes round in a circle: {' -> '.join(map(str, (*children, path)))}.")
+    folder = Path.cwd() if path.is_relative_to(SHIPPED) else path.parent
+    settings = read_file(path, folder)
+    parent = settings.pop("base_config", None)
+    if parent is None or not canonical(parent.raw):
+        return settings
+    return _read_with_parents(_find(str(parent.raw), path.parent, path), (*children, path.resolve())) | settings
+
+
+def _read_overrides(overrides: Sequence[str]) -> Settings:
+    for override in overrides:
+        if "=" not in override:
+            raise ConfigError(
+                f"Expected key=value, but got {without_secrets(override)!r}. Put no spaces around the = sign."
+            )
+    pairs = (override.split("=", 1) for override in overrides)
+    return _collect((key, Setting(unquoted(text), "the command line", Path.cwd())) for key, text in pairs)
+
+
+def _read_environment() -> Settings:
+    variables = {name: text for name, text in os.environ.items() if name.startswith("M_")}
+    return _collect((name[2:].lower(), Setting(text, f"${name}", Path.cwd())) for name, text in variables.items())
+
+
+def _collect(entries: Iterable[tuple[str, Setting]]) -> Settings:
+    settings: Settings = {}
+    for written, setting in entries:
+        key = maxtext.RENAMED.get(written, written)
+        setting = dataclasses.replace(setting, raw=_without_secrets(setting.raw, setting.secrets))
+        if key in settings and canonical(settings[key].raw) != canonical(setting.raw):
+            logger.warning(f"{key} is given twice ({setting.origin}); the last value wins: {shown(key, setting)}")
+        settings[key] = setting
+    return settings
+
+
+def _without_secrets(raw: Raw, found: dict[str, str]) -> Raw:
+    if isinstance(raw, dict):
+        return {name: _without_secrets(value, found) for name, value in raw.items()}
+    if not isinstance(raw, str):
+        return [_without_secrets(item, found) for item in raw]
+    own: dict[str, str] = {}
+    text = without_secrets(raw, own)
+    add_secrets(own, found)
+    return text
+
+
+def add_secrets(secrets: dict[str, str], found: dict[str, str]) -> None:
+    for address, secret in secrets.items():
+        if found.setdefault(address, secret) != secret:
+            raise ConfigError(ALIKE.format(address.rstrip("?")))
+
+
+def shown(key: str, setting: Setting) -> str:
+    return key if key in KEYS and not KEYS[key].repr else f"{key}={setting.raw}"

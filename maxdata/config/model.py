@@ -1,0 +1,181 @@
+"""The model's section of the schema."""
+
+import itertools
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from maxdata.config.section import Count, CountOrOff, FloatType, Index, NonNegative, Positive, Seed, Vocabulary, key
+
+Activation = Literal["silu", "gelu", "gelu_exact", "relu", "linear"]
+RematPolicy = Literal[
+    "none",
+    "minimal",
+    "minimal_with_context",
+    "save_dot_except_mlpwi",
+    "save_dot_except_mlp",
+    "save_qkv_proj",
+    "save_out_proj",
+    "full",
+]
+LLAMA3_ROPE_KEYS = (
+    "rope_scaling_factor",
+    "rope_original_length",
+    "rope_low_frequency_factor",
+    "rope_high_frequency_factor",
+)
+
+
+class Matrix(NamedTuple):
+    weight: str
+    branch: int | None = None  # Of the MLP's inputs, which are stacked.
+
+
+class Architecture(Vocabulary):
+    """The keys that decide what function a set of weights computes."""
+
+    decoder_block: Literal["llama2", "mistral", "qwen2", "qwen3", "gpt3"] = key(
+        "`gpt3` has LayerNorm, every bias and no RoPE. The others differ only by the keys below.", "llama2"
+    )
+    base_emb_dim: Count = key("Width of the residual stream.")
+    base_num_query_heads: Count = key("Query heads.")
+    base_num_kv_heads: Count = key("Key-value heads; must divide the query heads.")
+    head_dim: Count = key("Width of a head.")
+    base_mlp_dim: Count = key("Width of the MLP.")
+    base_num_decoder_layers: Count = key("Layers.")
+    mlp_activations: Annotated[tuple[Activation, ...], Field(min_length=1)] = key(
+        "One MLP input projection for each; their outputs are multiplied.", ("silu", "linear")
+    )
+    attention_bias: bool = key("Biases on queries, keys and values.", False)
+    attention_out_bias: bool = key("A bias on the attention's output.", False)
+    mlp_bias: bool = key("Biases in the MLP.", False)
+    use_qk_norm: bool = key("Normalise each head's queries and keys.", False)
+    sliding_window_size: Index = key("A token sees only so many, itself included. 0: all before it.", 0)
+    trainable_position_size: CountOrOff = key("Rows of a learned position embedding. -1: none.", -1)
+    normalization_layer_epsilon: Positive = key("The norms' epsilon.", 1e-5)
+    rope_max_timescale: Positive = key("RoPE's base.", 10_000.0)
+    rope_linear_scaling_factor: Positive = key("Divides RoPE's frequencies.", 1.0)
+    rope_type: Literal["default", "llama3.1"] = key("`llama3.1` slows only the low frequencies.", "default")
+    rope_scaling_factor: Positive = key("By this much.", 8.0)
+    rope_original_length: Count = key("The length over which a frequency's turns are counted.", 8192)
+    rope_low_frequency_factor: Positive = key("With fewer turns, it is slowed in full.", 1.0)
+    rope_high_frequency_factor: Positive = key("With more turns, it is kept.", 4.0)
+    logits_via_embedding: bool = key("Tie the output head to the embedding.", False)
+    normalize_embedding_logits: bool = key("Divide a tied head's logits by the root of the width.", True)
+
+    @property
+    def is_gpt(self) -> bool:
+        return self.decoder_block == "gpt3"
+
+    def architecture(self) -> dict[str, Any]:
+        """Equal for two configs if they are the same model: keys without effect are left at their defaults."""
+        unused = {key for key in Architecture.model_fields if key.startswith("rope_") or key.endswith("_bias")}
+        if not self.is_gpt:
+            unused = {"decoder_block", *(() if self.rope_type == "llama3.1" else LLAMA3_ROPE_KEYS)}
+        values = {
+            key: field.default if key in unused else getattr(self, key)
+            for key, field in Architecture.model_fields.items()
+        }
+        return values | {
+            "normalize_embedding_logits": self.normalize_embedding_logits and self.logits_via_embedding,
+            "trainable_position_size": self.trainable_position_size or -1,
+        }
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.base_num_query_heads % self.base_num_kv_heads:
+            raise ValueError(
+                f"base_num_kv_heads={self.base_num_kv_heads} must divide "
+                f"base_num_query_heads={self.base_num_query_heads}"
+            )
+        if self.is_gpt and self.trainable_position_size <= 0:
+            raise ValueError("decoder_block=gpt3 has no RoPE, so it needs a trainable_position_size")
+        if self.head_dim % 2 and not self.is_gpt:
+            raise ValueError(f"head_dim={self.head_dim}: RoPE needs a multiple of 2")
+        if self.rope_low_frequency_factor >= self.rope_high_frequency_factor:
+            raise ValueError("rope_low_frequency_factor must be below rope_high_frequency_factor")
+        return self
+
+
+class ModelConfig(Architecture):
+    """Model"""
+
+    model_name: str = key("A shipped shape from `configs/models`.", "default")
+    load_hf_model: str = key("A Hugging Face folder or hub name, perhaps `@revision`: shape, tokenizer, weights.", "")
+    override_model_config: bool = key("Let your values beat those that these two keys set.", False)
+    init_weights_seed: Seed = key("Seed of the initial weights.", 0)
+    dtype: FloatType = key("Type of activations.", "bfloat16")
+    weight_dtype: FloatType = key("Type of stored weights. LoRA's adapters are always float32.", "float32")
+    logits_dot_in_fp32: bool = key("Run the output head in float32.", False)
+    matmul_precision: Literal["default", "high", "highest"] = key("JAX's matrix precision.", "default")
+    attention: Literal["autoselected", "dot_product"] = key("Both are plain dot-product attention.", "autoselected")
+    scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
+    remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
+    num_vocab_tiling: Count = key("Chunks of a row in which logits and loss are computed.", 8)
+    lora_rank: Index = key("Freeze the weights, and train adapters of this rank. 0: train the weights.", 0)
+    lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
+    lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
+
+    def adaptation(self) -> dict[str, Any]:
+        """Equal for two configs if they have the same adapters."""
+        alpha, modules = self.lora_rank and self.lora_scale * self.lora_rank, list(self.adapted_modules())
+        return {"lora_rank": self.lora_rank, "lora_alpha": alpha, "lora_target_modules": modules}
+
+    def linear_modules(self) -> dict[str, tuple[Matrix, ...]]:
+        """A layer's matrices, by their names in Transformers. Those of one module lie side by side there."""
+        query, key, value, out, down = (Matrix(name) for name in ("query", "key", "value", "attention_out", "mlp_out"))
+        ups = [Matrix("mlp_in", branch) for branch in range(len(self.mlp_activations))]
+        if self.is_gpt:
+            return {
+                "attn.c_attn": (query, key, value),
+                "attn.c_proj": (out,),
+                "mlp.c_fc": (*ups,),
+                "mlp.c_proj": (down,),
+            }
+        names = (*(f"self_attn.{letter}" for letter in "qkvo"), "mlp.down", "mlp.gate", "mlp.up")
+        return {
+            f"{name}_proj": (matrix,) for name, matrix in zip(names, [query, key, value, out, down, *ups], strict=False)
+        }
+
+    def size_of(self, matrix: Matrix) -> tuple[int, int]:
+        """Its inputs and outputs."""
+        width, queries, keys = (
+            self.base_emb_dim,
+            self.base_num_query_heads * self.head_dim,
+            self.base_num_kv_heads * self.head_dim,
+        )
+        inputs = {"attention_out": queries, "mlp_out": self.base_mlp_dim}
+        outputs = {"query": queries, "key": keys, "value": keys, "mlp_in": self.base_mlp_dim}
+        return inputs.get(matrix.weight, width), outputs.get(matrix.weight, width)
+
+    def columns_of(self, module: str) -> dict[Matrix, slice]:
+        """Which of the module's outputs each of its matrices gives."""
+        matrices = self.linear_modules()[module]
+        edges = itertools.accumulate((self.size_of(matrix)[1] for matrix in matrices), initial=0)
+        return dict(zip(matrices, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
+
+    def adapted_modules(self) -> dict[str, tuple[Matrix, ...]]:
+        """As in PEFT, a target is the end of a module's name."""
+        targets = tuple(f".{target}" for target in self.lora_target_modules) or ""
+        modules = self.linear_modules().items()
+        return {name: parts for name, parts in modules if self.lora_rank and f".{name}".endswith(targets)}
+
+    @field_validator("lora_target_modules")
+    @classmethod
+    def _as_listed(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name.strip() for target in targets for name in target.split(",") if name != "all-linear")
+
+    @model_validator(mode="after")
+    def _targets_exist(self) -> Self:
+        if not self.lora_rank and (self.lora_alpha or self.lora_target_modules):
+            raise ValueError("lora_alpha and lora_target_modules need a lora_rank, such as 16")
+        for target in self.lora_target_modules:
+            if not any(f".{name}".endswith(f".{target}") for name in self.linear_modules()):
+                raise ValueError(
+                    f"lora_target_modules has {target}, which is none of {', '.join(self.linear_modules())}"
+                )
+        return self

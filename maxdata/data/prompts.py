@@ -1,0 +1,73 @@
+"""Reads the prompts for `maxdata generate`: a line of text each, or records in any format."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from maxdata.config import SourceConfig
+from maxdata.data import chats, plugins
+from maxdata.data.extraction import Unusable, as_text
+from maxdata.data.formats import BadRecord, DamagedFile, Part, ReadOptions, Record
+from maxdata.data.listing import list_files
+from maxdata.errors import DataError
+from maxdata.storage import join
+
+_FIELDS = ("messages", "conversations", "prompt", "question", "instruction", "text")
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    content: str | list[chats.Message]
+    place: str
+    tools: list[Any] | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.content, str)
+
+
+def read_prompts(pattern: str) -> list[Prompt]:
+    try:
+        prompts = [_prompt(record, place) for record, place in _records(pattern)]
+    except OSError as error:
+        raise DataError(f"--prompts: cannot read {error.filename or pattern}: {error.strerror}.") from None
+    except DamagedFile as error:
+        raise DataError(f"--prompts: {pattern} is damaged: {error.reason}.") from None
+    if not prompts:
+        raise DataError(
+            f"--prompts: there is no prompt in {pattern}. Give a text file with one on each line, or JSONL."
+        )
+    return prompts
+
+
+def _records(pattern: str) -> Iterator[tuple[Record, str]]:
+    options = ReadOptions(None, text_split="line", expected_columns=_FIELDS)
+    root, files = list_files(SourceConfig("prompts", pattern, text_split="line"), (), split_bytes=2**62)
+    for file in files:
+        format, part = (
+            plugins.find_format(file.format).with_options(options),
+            Part(join(root, file.name), 0, 1, file, options),
+        )
+        for number, record in enumerate(format.read(part)):
+            yield record, f"{part.path}, {format.describe_record(part, number)}"
+
+
+def _prompt(record: Record, place: str) -> Prompt:
+    """Answers that a record holds are left out, so that a file of examples can serve."""
+    if isinstance(record, str):
+        return Prompt(record, place)
+    if isinstance(record, BadRecord):
+        raise DataError(f"{place}: {record.reason}.")
+    name = next((name for name in _FIELDS if isinstance(record, Mapping) and record.get(name)), None)
+    if not isinstance(record, Mapping) or not name:
+        raise DataError(f"{place}: it has none of the fields {', '.join(_FIELDS)}.")
+    try:
+        if not chats._holds_messages(name, record[name]):
+            return Prompt(as_text(name, record[name]), place)
+        messages = chats._messages(name, record[name])
+        tools = chats._list("tools", record["tools"]) if record.get("tools") else None
+    except Unusable as unusable:
+        raise DataError(f"{place}: {unusable.args[0].reason}.") from None
+    return Prompt(
+        messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages, place, tools
+    )

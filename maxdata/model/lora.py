@@ -1,0 +1,46 @@
+"""LoRA: each adapted module adds `scale * x @ a @ b` to its output. Modules are those of Transformers, as in PEFT."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxdata.config import ModelConfig
+from maxdata.config.model import Matrix
+
+Weights = dict[str, Any]  # Nested by module; the form in which weights are trained and stored.
+
+
+def initial_adapters(config: ModelConfig) -> Weights:
+    """Stacked by layer. They change nothing at first."""
+    layers, rank, adapters = config.base_num_decoder_layers, config.lora_rank, {}
+    for index, (module, matrices) in enumerate(config.adapted_modules().items()):
+        inputs, outputs = config.size_of(matrices[0])[0], sum(config.size_of(matrix)[1] for matrix in matrices)
+        key = jax.random.fold_in(jax.random.key(config.init_weights_seed), index)
+        a = jax.random.uniform(key, (layers, inputs, rank), minval=-1) * inputs**-0.5
+        adapters[module] = {"a": a, "b": jnp.zeros((layers, rank, outputs))}
+    return adapters
+
+
+def adapter_output(config: ModelConfig, adapters: Weights, matrix: Matrix, x: jax.Array) -> jax.Array | None:
+    """[rows, length, outputs], or None if the matrix has no adapter."""
+    for adapted, a, b in _factors(config, adapters):
+        if adapted == matrix:
+            return x.reshape(*x.shape[:2], -1) @ a.astype(x.dtype) @ b.astype(x.dtype)
+    return None
+
+
+def merged(config: ModelConfig, weights: Weights, adapters: Weights) -> Weights:
+    layers = dict(weights["layers"])
+    for (name, branch), a, b in _factors(config, adapters):
+        part = layers[name].at[... if branch is None else (slice(None), branch)]
+        change = jnp.matmul(a, b, precision="highest").reshape(part.get().shape)
+        layers[name] = part.set((part.get() + change).astype(layers[name].dtype))
+    return weights | {"layers": layers}
+
+
+def _factors(config: ModelConfig, adapters: Weights) -> Iterator[tuple[Matrix, jax.Array, jax.Array]]:
+    for module, adapter in adapters.items():
+        for matrix, columns in config.columns_of(module).items():
+            yield matrix, adapter["a"], config.lora_scale * adapter["b"][..., columns]

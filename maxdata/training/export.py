@@ -1,0 +1,109 @@
+"""Writes a model as a folder that Transformers or PEFT loads."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import safetensors
+from jax.sharding import Mesh
+
+from maxdata.config.families import transformers_config
+from maxdata.config.schema import MESH_AXES
+from maxdata.data.tokenizers.export import transformers_files
+from maxdata.errors import ConfigError, DataError
+from maxdata.log import logger
+from maxdata.model.hf_export import write_adapter, write_json, write_model
+from maxdata.training.parameters import merge_adapters
+from maxdata.training.trained_model import TrainedModel
+
+# Left from an earlier export, any of these would be loaded together with the new files.
+_MODEL_FILES = re.compile(
+    r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
+    r"|chat_template\.(jinja|json)|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt"
+)
+
+
+def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: bool, overwrites: bool) -> None:
+    config = model.config.model
+    if as_adapter and not (model.progress and model.progress.frozen and config.lora_rank):
+        raise ConfigError("--adapter needs a run that was trained with lora_rank. Leave it out to export the weights.")
+    _check_target(model, target, overwrites)
+    dtype = dtype or ("float32" if as_adapter else config.weight_dtype)
+    documents, chat_template = _documents(model, dtype), None
+    if not model.tokenizer:
+        logger.warning("The run names no tokenizer, so none is written. Give tokenizer_path to add one.")
+    elif model.is_for_chats or not model.template.is_default:
+        chat_template = model.template.text
+    files = transformers_files(model.tokenizer, chat_template, model.added_bos) if model.tokenizer else {}
+
+    jax.config.update("jax_platforms", "cpu")  # Leaves any accelerator to the job that may be using it.
+    parameters = model.load(Mesh([[jax.devices()[:1]]], MESH_AXES))
+    with _replacing(target) as folder:
+        if as_adapter:
+            assert model.progress and model.progress.frozen
+            base = model.progress.frozen.checkpoint
+            if base:
+                logger.warning(f"The adapter belongs to the weights in {base}. Export those too.")
+            write_adapter(config, parameters.adapters, "" if base else config.load_hf_model, folder, dtype)
+        else:
+            weights = merge_adapters(config, parameters) if parameters.adapters else parameters.weights
+            write_model(config, weights, folder, dtype)
+            for name, document in documents.items():
+                write_json(folder / name, document)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    logger.info(f"Wrote {target}: {', '.join(sorted(filter(_MODEL_FILES.fullmatch, os.listdir(target))))}")
+
+
+def _documents(model: TrainedModel, dtype: str) -> dict[str, dict[str, Any]]:
+    published, tokenizer = model.published("config.json"), model.tokenizer
+    stop_ids = model.stop_ids(is_chat=bool(tokenizer) and model.is_for_chats)
+    special_ids = {
+        "bos_token_id": published.get("bos_token_id", tokenizer and tokenizer.bos_id),
+        "eos_token_id": stop_ids if len(stop_ids) > 1 else next(iter(stop_ids), None),
+        "pad_token_id": published.get("pad_token_id"),
+    }
+    config = transformers_config(model.config.model) | special_ids | {"dtype": dtype, "torch_dtype": dtype}
+    if not model.config.model.is_gpt:
+        lengths = published.get("max_position_embeddings"), model.config.data.max_target_length
+        config["max_position_embeddings"] = max(length for length in lengths if isinstance(length, int))
+    generation = special_ids | model.published("generation_config.json") | {"eos_token_id": special_ids["eos_token_id"]}
+    generation.pop("_from_model_config", None)
+    return {"config.json": config, "generation_config.json": generation}
+
+
+def _check_target(model: TrainedModel, target: Path, overwrites: bool) -> None:
+    inputs = [
+        Path(path).resolve()
+        for path in (model.config.model.load_hf_model, model.config.data.tokenizer_path)
+        if Path(path).is_absolute()
+    ]
+    if any(target.resolve() in (path, path.is_file() and path.parent) for path in inputs):
+        raise ConfigError(f"--to {target} holds the model or tokenizer that the run builds on. Choose another folder.")
+    if target.exists() and not target.is_dir():
+        raise ConfigError(f"--to {target} is a file. Name a folder.")
+    if target.is_dir() and not overwrites and any(_MODEL_FILES.fullmatch(path.name) for path in target.iterdir()):
+        raise ConfigError(f"--to {target} holds a model already. Choose another folder, or add --overwrite.")
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """An earlier model stays until the new one is written in full."""
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as folder:
+            yield Path(folder)
+            for old in [path for path in target.iterdir() if _MODEL_FILES.fullmatch(path.name)]:
+                old.unlink()
+            (probe := Path(folder, "probe")).touch()
+            for new in set(Path(folder).iterdir()) - {probe}:
+                shutil.copymode(probe, new)  # safetensors ignores the umask.
+                new.replace(target / new.name)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DataError(f"Cannot write {target}: {error}.\nMake room there, or choose another folder.") from None

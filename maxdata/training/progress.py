@@ -1,0 +1,69 @@
+"""All that a checkpoint holds besides arrays. docs/storage.md describes the format."""
+
+import dataclasses
+from typing import Any
+
+from maxdata.config import ModelConfig
+from maxdata.data.accounting import Trained
+from maxdata.data.history import History
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.storage import Location, read_document
+
+CHECKPOINT_VERSION = 3
+
+# With another value of these, the weights still fit. Those of RoPE belong here too.
+_ARITHMETIC_KEYS = ("normalization_layer_epsilon", "normalize_embedding_logits", "sliding_window_size")
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenWeights:
+    checkpoint: str  # Empty if they are those of `load_hf_model`.
+    fingerprint: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    steps_done: int
+    data_position: dict[str, Any]
+    data_digest: str  # Of the manifest; "synthetic" if there is none.
+    history: History
+    schedule_steps: int
+    model: dict[str, Any]
+    eval_loss: float | None  # Of the latest evaluation.
+    trained: Trained
+    frozen: FrozenWeights | None = None  # With LoRA, where the arrays are only the adapters.
+
+    def to_document(self) -> dict[str, Any]:
+        return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def read(cls, checkpoint: Location) -> "Progress":
+        document = read_document(checkpoint / "progress" / "metadata", CHECKPOINT_VERSION)
+        history, trained, frozen = (document.pop(name, None) for name in ("history", "trained", "frozen"))
+        if trained is None:  # Version 1.
+            history, trained = {"phases": history}, {"rows": [], "tokens": [], "from_step": document["steps_done"]}
+        parts: dict[str, Any] = {"history": History.from_lists(**history), "trained": Trained(**trained)}
+        return cls(**document | parts, frozen=frozen and FrozenWeights(**frozen))
+
+
+def saved_model(progress: Progress) -> ModelConfig:
+    return ModelConfig.model_validate(progress.model)
+
+
+def read_fitting(checkpoint: Location, model: ModelConfig, with_optimizer: bool) -> Progress:
+    """Raises ConfigError if the checkpoint's arrays do not fit the model."""
+    progress = Progress.read(checkpoint)
+    saved, wanted = (
+        config.architecture() | (config.adaptation() if with_optimizer else {})
+        for config in (saved_model(progress), model)
+    )
+    changed = [key for key in wanted if saved[key] != wanted[key]]
+    if unfit := [key for key in changed if key not in _ARITHMETIC_KEYS and not key.startswith("rope_")]:
+        changes = "; ".join(f"{key} was {saved[key]} and is now {wanted[key]}" for key in sorted(unfit))
+        raise ConfigError(
+            f"The checkpoint {checkpoint} is of another model: {changes}.\nUndo the change, or use a new run_name."
+        )
+    for key in changed:
+        logger.warning(f"The weights in {checkpoint} were trained with {key}={saved[key]}, not {wanted[key]}.")
+    return progress

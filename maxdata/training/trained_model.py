@@ -1,0 +1,105 @@
+"""A model as eval, generate and export take it: that of a run, of one checkpoint, or of `load_hf_model`."""
+
+import dataclasses
+import functools
+
+from jax.sharding import Mesh
+
+from maxdata.config import Config
+from maxdata.config.pretrained import Pretrained
+from maxdata.config.saved_runs import WeightsPlace
+from maxdata.config.schema import BYTE_TOKENIZER
+from maxdata.data.chat_template import ChatTemplate, load_chat_template
+from maxdata.data.cookbook import Cookbook
+from maxdata.data.tokenizers import Tokenizer, load_tokenizer
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.model.decoder import Parameters
+from maxdata.storage import Location
+from maxdata.training.checkpoint_paths import find_checkpoint
+from maxdata.training.parameters import load_parameters
+from maxdata.training.progress import Progress, read_fitting
+from maxdata.training.run_folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    config: Config  # With its vocab_size.
+    checkpoint: Location | None
+    progress: Progress | None
+
+    @classmethod
+    def find(cls, config: Config, place: WeightsPlace, step: int | None) -> "TrainedModel":
+        if not place.path:
+            if not config.model.load_hf_model or step is not None:
+                raise ConfigError(
+                    f"There is no checkpoint in {config.run.directory}.\n"
+                    "Give the run_name and base_output_directory of a run that has saved one, or load_hf_model."
+                )
+            if place.is_named:
+                logger.warning(f"{config.run.directory} has no checkpoint, so this is the model before any training.")
+            return cls(config.with_model(lora_rank=0), None, None)
+        checkpoint = find_checkpoint("load_parameters_path", place.path)
+        if step is not None:
+            saved = sorted(int(other.name) for other in checkpoint.parent.iterdir() if other.name.isdecimal())
+            if step not in saved:
+                raise ConfigError(f"--step {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}.")
+            checkpoint = find_checkpoint("--step", str(checkpoint.parent / str(step)))
+        config = config.with_vocab_size(Cookbook(config.data).vocab_size())
+        return cls(config, checkpoint, read_fitting(checkpoint, config.model, with_optimizer=False))
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return RunFolder(self.checkpoint.parent.parent) if self.checkpoint else None
+
+    def load(self, mesh: Mesh) -> Parameters:
+        if self.progress and self.progress.frozen:
+            logger.info(f"Loading adapters from {self.checkpoint}")
+        return load_parameters(self.config, self.checkpoint, mesh).parameters
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """None if the model was trained on ids or random tokens, and no tokenizer was named."""
+        data, manifest = self.config.data, self.folder and self.folder.read_manifest()
+        used = {source["settings"]["tokenizer"] for source in manifest.sources} - {None} if manifest else set()
+        if not used and data.tokenizer_path in ("", BYTE_TOKENIZER):
+            return None
+        tokenizer = load_tokenizer(data)
+        if used - {tokenizer.digest}:
+            logger.warning(f"{data.tokenizer_path} is not the tokenizer that the run was trained with.")
+        if tokenizer.vocab_size > (data.vocab_size or 0):
+            raise ConfigError(f"{data.tokenizer_path} has {tokenizer.vocab_size} ids, but the model {data.vocab_size}.")
+        return tokenizer
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        assert self.tokenizer
+        return load_chat_template(self.config.data, self.tokenizer)
+
+    @functools.cached_property
+    def is_for_chats(self) -> bool:
+        """It was trained on chats here, or came with a template."""
+        if self.folder and self.config.data.use_sft:
+            accounts = self.folder.read_accounts()
+            if accounts is None or any(account.get("examples") for account in accounts):
+                return True
+        is_given = (
+            self.config.model.load_hf_model or self.config.data.chat_template or self.config.data.chat_template_path
+        )
+        return bool(is_given) and not self.template.is_default
+
+    @property
+    def added_bos(self) -> bool | None:
+        """Whether a plain prompt starts with BOS. None leaves that to a pretrained model's own tokenizer."""
+        return None if self.config.model.load_hf_model else self.config.data.add_bos
+
+    def published(self, file: str) -> dict[str, object]:
+        """A JSON file of the pretrained model, if there is one."""
+        name = self.config.model.load_hf_model
+        return (Pretrained(name, self.config.data.hf_access_token).read(file) or {}) if name else {}
+
+    def stop_ids(self, is_chat: bool) -> list[int]:
+        given = (self.published("generation_config.json") or self.published("config.json")).get("eos_token_id")
+        ids = [*(given if isinstance(given, list) else [given]), self.tokenizer and self.tokenizer.eos_id]
+        ids += sorted(self.template.end_of_turn_ids) if is_chat else []
+        return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
