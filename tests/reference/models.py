@@ -1,0 +1,95 @@
+"""Models as Transformers and PEFT make, run and train them."""
+
+import numpy as np
+import torch
+import transformers
+
+
+def make(folder, kind, settings, dtype="float32", shard_size="1GB"):
+    """Norms and biases are random too, since a forgotten one would not show at its usual start."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * 0.2)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+
+
+def _load(name, adapter=None):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    if adapter:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    return model.eval()
+
+
+def logits(name, ids, adapter=None, last=128):
+    with torch.no_grad():
+        np.save("logits.npy", _load(name, adapter)(torch.tensor([ids]), logits_to_keep=last).logits[0].numpy())
+    return "logits.npy"
+
+
+def is_tied(name):
+    model = _load(name)
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def generate(name, prompts, max_new_tokens, is_chat):
+    """Greedily, one prompt at a time."""
+    model, tokenizer, results = _load(name), transformers.AutoTokenizer.from_pretrained(name), []
+    for prompt in prompts:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        if is_chat:
+            chat = [{"role": "user", "content": prompt}]
+            inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**inputs, do_sample=False, max_new_tokens=max_new_tokens)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        results.append({"ids": ids.tolist(), "completion": tokenizer.decode(ids, skip_special_tokens=True)})
+    return results
+
+
+def _loss_sum(model, row):
+    """Each piece goes through the model alone, so none can see another."""
+    inputs, targets, segments, trained = (
+        torch.tensor(row[field]) for field in ("inputs", "targets", "inputs_segmentation", "targets_segmentation")
+    )
+    pieces = (segments == segment for segment in range(1, segments.max() + 1))
+    return sum(
+        torch.nn.functional.cross_entropy(
+            model(inputs[piece][None]).logits[0], targets[piece].where(trained[piece] > 0, -100), reduction="sum"
+        )
+        for piece in pieces
+    )
+
+
+def _mean_loss(model, rows):
+    return sum(_loss_sum(model, row) for row in rows) / sum(
+        np.count_nonzero(row["targets_segmentation"]) for row in rows
+    )
+
+
+def loss(name, rows):
+    with torch.no_grad():
+        return _mean_loss(_load(name), rows).item()
+
+
+def fine_tune(name, rows, rates, weight_decay, adapter=None):
+    """The loss of each step, for rows as `maxdata inspect` prints them."""
+    model, losses = _load(name, adapter), []
+    model.get_input_embeddings().padding_idx = None  # It would get no gradient, and may be the end-of-turn token.
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), eps=1e-8, weight_decay=weight_decay, fused=True)
+    for step, rate in enumerate(rates):
+        value = _mean_loss(model, [row for row in rows if row["step"] == step])
+        value.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(value.item())
+    return losses
