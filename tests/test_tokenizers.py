@@ -230,4 +230,5 @@ def test_tokenizers_0_23_gives_the_same_ids(tmp_path):
         process = run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS}"})
         assert json.loads(process.stdout) == read_documents("a.jsonl", f"tokenizer_path={path}")
     long_texts = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", TESTS / "test_long_texts.py"]
-    run([*long_texts, "-k", "tokenizer_json"], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS.parent}"})
+    chats = [TESTS / "test_chat_templates.py", "-k", "tokenizer_json or l4 or linear or threads"]
+    run([*long_texts, *chats], env=os.environ | {"PYTHONPATH": f"{tmp_path}/old:{TESTS.parent}"})

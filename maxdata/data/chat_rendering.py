@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 from jinja2 import nodes
 
 from maxdata.data.tokenizers.pipeline import GUARD
@@ -32,6 +33,20 @@ class ChatError(ValueError):
 
 class _Answer(dict[str, Any]):
     _number: int  # The sandbox hides names like this from the template.
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Python calls some names with an underscore by itself, outside the sandbox."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"the name {name} is unsafe")
+        super().__setitem__(name, value)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -55,7 +70,8 @@ class Renderer:
         for loop in list(tree.find_all(nodes.For)):
             if isinstance(loop.target, nodes.Name):
                 loop.body = [_write_mark(loop.target.name, "<"), *loop.body, _write_mark(loop.target.name, ">")]
-        self._marking = environment.from_string(tree.set_environment(environment))
+        tree.set_environment(environment)
+        self._marking = environment.from_string(tree)
         self._header = self._footer = self.end_of_turn = ""
         self._study_sample(special, tools)
 
@@ -75,9 +91,10 @@ class Renderer:
             before = turn.find(self._header)  # A first turn may follow BOS or a default system prompt.
             first = before + len(self._header) if before >= 0 else shared_length(turn, self._header)
             last = start + max(len(turn.removesuffix(self._footer).rstrip()), first)
-            if self.end_of_turn and not text.endswith(self.end_of_turn, start, last):
-                after = re.compile(rf"\s*{re.escape(self.end_of_turn)}").match(text, last)
-                last = after.end() if after else last
+            if self.end_of_turn and (end := text.rfind(self.end_of_turn, start + first, last)) >= 0:
+                last = end + len(self.end_of_turn)
+            elif self.end_of_turn and (after := re.compile(rf"\s*{re.escape(self.end_of_turn)}").match(text, last)):
+                last = after.end()
             spans.append((start + first, last))
         return spans
 
@@ -161,6 +178,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters.update(tojson=to_json, mark_answer=mark_answer)
-    environment.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime)
+    environment.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=_Namespace)
+    environment.globals["dict"] = lambda *pairs, **values: dict(*pairs, **values)  # The class has methods that modify.
     del environment.filters["random"], environment.globals["lipsum"]  # Rows must be the same every time.
     return environment

@@ -15,6 +15,7 @@ from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
 from maxdata.data.tokenizers.pipeline import GUARD
 from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE, Settings
 from maxdata.errors import ConfigError
+from maxdata.log import logger
 from maxdata.storage import locate
 
 __all__ = ["ChatError", "ChatTemplate", "load_chat_template"]
@@ -42,7 +43,8 @@ class ChatTemplate:
         self._pipeline = pipeline = tokenizer.pipeline
         self._renderer = Renderer(text, pipeline.names, pipeline.special)
         self.digest = hashlib.sha256(json.dumps([_VERSION, text, tool_text, pipeline.digest]).encode()).hexdigest()
-        ends = (self._renderer.end_of_turn, pipeline.names.get("eos_token"))
+        self.end_of_turn = self._renderer.end_of_turn
+        ends = (self.end_of_turn, pipeline.names.get("eos_token"))
         self.end_of_turn_ids = frozenset(pipeline.ids[name] for name in ends if name)
         self._tool_renderer = Renderer(tool_text, pipeline.names, pipeline.special, []) if tool_text else self._renderer
 
@@ -116,7 +118,7 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
     if not isinstance(named.get("default"), str) or not isinstance(named.get("tool_use", ""), str):
         raise ConfigError(f"{origin} is neither a text nor a list with a template named default. Set chat_template.")
     try:
-        return ChatTemplate(tokenizer, named["default"], named.get("tool_use"))
+        template = ChatTemplate(tokenizer, named["default"], named.get("tool_use"))
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"{origin} is not valid Jinja. Repair line {error.lineno}: {error.message}") from None
     except ChatError as error:
@@ -124,6 +126,9 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
             f"{origin} fails on a chat of one question and one answer: {error}.\n"
             "Give a Jinja template that writes out `messages`, in chat_template or in a file at chat_template_path."
         ) from None
+    if not template.end_of_turn:
+        logger.warning(f"{origin} ends an answer with no special token of this tokenizer, so generating will not stop.")
+    return template
 
 
 def _find(config: DataConfig, settings: Settings) -> tuple[str, Any]:

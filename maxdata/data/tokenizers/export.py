@@ -6,11 +6,20 @@ import orjson
 
 from maxdata.data.tokenizers import descriptions
 from maxdata.data.tokenizers.base import Tokenizer
+from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE
+from maxdata.log import logger
 
 _KEPT_SETTINGS = ("model_max_length", "padding_side")
 
 
-def transformers_files(tokenizer: Tokenizer, chat_template: str | None, add_bos: bool | None) -> dict[str, bytes]:
+def transformers_files(
+    tokenizer: Tokenizer,
+    chat_template: str | None,
+    add_bos: bool | None,
+    *,
+    tool_template: str | None = None,
+    model_type: str = "",
+) -> dict[str, bytes]:
     """With `add_bos=None`, a text gets the special tokens that the original files give it. Raises ConfigError."""
     pipeline, original = tokenizer.pipeline, tokenizer.settings.values
     description = dict(pipeline.description)
@@ -19,6 +28,12 @@ def transformers_files(tokenizer: Tokenizer, chat_template: str | None, add_bos:
     if add_bos is not None:
         bos = pipeline.names.get("bos_token") if add_bos else None
         description["post_processor"] = descriptions.surround(pipeline.ids, bos)
+    qwen = descriptions.byte_level({}, [], descriptions.QWEN2_PATTERN)
+    if model_type == "qwen2" and any(description.get(step) != qwen[step] for step in ("normalizer", "pre_tokenizer")):
+        logger.warning(
+            "Beside a qwen2 model, AutoTokenizer splits text by Qwen's rules, which are not this tokenizer's. "
+            "Load it with PreTrainedTokenizerFast.from_pretrained."
+        )
     settings = {
         # Other classes would replace the steps of tokenizer.json by their own. Transformers 4 knows this name too.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -33,4 +48,5 @@ def transformers_files(tokenizer: Tokenizer, chat_template: str | None, add_bos:
         "tokenizer.json": orjson.dumps(description),
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
     }
-    return files | ({"chat_template.jinja": chat_template.encode()} if chat_template else {})
+    templates = {"chat_template.jinja": chat_template, TOOL_TEMPLATE_FILE: tool_template}
+    return files | {name: text.encode() for name, text in templates.items() if text}

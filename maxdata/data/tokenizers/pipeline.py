@@ -37,7 +37,9 @@ class Pipeline:
         self.names = settings.token_names({role: self._pieces.get(n) for role, n in own.items() if n is not None})
         self.description = description | _rebuilt(description, settings)
         self.description |= {"added_tokens": added, "truncation": None, "padding": None}
-        if not isinstance(tokenizer, HuggingFaceTokenizer):  # A tokenizer.json has the last word on this.
+        if not isinstance(tokenizer, HuggingFaceTokenizer):  # A tokenizer.json has the last word on these.
+            if "byte_fallback" in self.description["model"]:  # SentencePiece's leading space is no part of a token.
+                self.description["added_tokens"] = [token | {"normalized": False} for token in added]
             ends = (self.names.get(role) if settings.values.get(f"add_{role}") else None for role in own)
             self.description["post_processor"] = descriptions.surround(self.ids, *ends)
         special = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
@@ -61,7 +63,7 @@ class Pipeline:
         return self.special.sub(lambda match: GUARD.join(match[0]), text)
 
     def _encoder(self) -> Encoder:
-        return self._once("special", lambda: Encoder(self.description, reads_special_tokens=True))
+        return self._once("special", lambda: make_encoder(self.description))
 
     def _guarded_encoder(self) -> Encoder:
         """Looks for special tokens first, and then drops the guards."""
@@ -73,7 +75,17 @@ class Pipeline:
         else:
             first = descriptions.replace(GUARD, "")
             step = {"normalizer": descriptions.sequence("normalizers", first, old.get("normalizer"))}
-        return Encoder(old | step | {"added_tokens": added}, reads_special_tokens=True)
+        return make_encoder(old | step | {"added_tokens": added})
+
+
+def make_encoder(description: Description, reads_special_tokens: bool = True) -> Encoder:
+    try:
+        return Encoder(description, reads_special_tokens)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ConfigError(
+            f"`tokenizers` cannot run tokenizer_path with its settings: {error}\n"
+            "Check its tokenizer_config.json, or try tokenizers 0.23."
+        ) from None
 
 
 def _rebuilt(description: Description, settings: Settings) -> Description:

@@ -64,12 +64,13 @@ class Settings:
         listed = self.values.get("added_tokens_decoder")
         if listed is None:
             listed = {
-                token: {"content": name, "special": name in special, "normalized": name not in special}
+                token: {"content": name, "special": name in special}
                 for name, token in self.read("added_tokens.json").items()
             }
         tokens = {token["content"]: token for token in present}
         next_id = max([*vocabulary.values(), *(token["id"] for token in present)]) + 1
-        wanted = [{"special": False} | listed[token] for token in sorted(listed, key=int)]
+        entries = (listed[token] for token in sorted(listed, key=int))
+        wanted = [{"special": False, "normalized": not entry.get("special")} | entry for entry in entries]
         known = tokens.keys() | map(_content, wanted)
         for entry in [*wanted, *({"content": name} for name in special if name not in known)]:
             name = entry["content"]

@@ -11,7 +11,7 @@ import orjson
 from maxdata.data.tokenizers import descriptions, long_texts
 from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import Description
-from maxdata.data.tokenizers.huggingface import Encoder
+from maxdata.data.tokenizers.pipeline import make_encoder
 from maxdata.data.tokenizers.settings import GENERIC_CLASSES, MERGES_FILE
 from maxdata.errors import ConfigError
 from maxdata.log import logger
@@ -43,7 +43,7 @@ class _ByteLevelTokenizer(Tokenizer):
             )
 
     def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
-        encoder = self.once("ordinary", lambda: Encoder(self.pipeline.description))
+        encoder = self.once("ordinary", lambda: make_encoder(self.pipeline.description, reads_special_tokens=False))
         return long_texts.encode_in_pieces(encoder, texts, self.pipeline.places)
 
 
