@@ -162,6 +162,8 @@ def test_f2_published_tokenizers_give_the_ids_of_the_whole_text(name, small_piec
     @given(texts_of(*WORDS, *" \n\t1a=.'ﬁ語", "'ll", "e\u0301", " the", "\r\n"))
     def check(text):
         assert_ids_of_the_whole(tokenizer, tokenizer._encoder, text)
+        text = text.replace("the", tokenizer.pipeline.names["eos_token"])
+        assert_ids_of_the_whole(tokenizer.pipeline, tokenizer.pipeline._encoder(), text)
 
     check()
 

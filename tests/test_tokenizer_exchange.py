@@ -141,6 +141,8 @@ def test_a_tiktoken_file(reference, trained):
     header = tokenizer.encode_prompt("<|start_header_id|><|end_header_id|><|eot_id|><|reserved_special_token_247|>")
     assert (header - size).tolist() == [6, 7, 9, 255]
     assert_export_gives_our_ids(reference, tokenizer, add_bos=True)
+    write_files("in", {"tokenizer_config.json": {"tokenizer_class": "TokenizersBackend"}})
+    assert reference("tokenizing.texts", "in", PLAIN)["bare"] == encode(tokenizer, PLAIN)
     write_files("in", {"tokenizer_config.json": {"added_tokens_decoder": listing(size + 2, "<|eot_id|>", "<|a|>")}})
     assert (tokenizer_at("in").encode_prompt("<|eot_id|><|a|>") - size).tolist() == [2, 3]
 
@@ -184,6 +186,17 @@ def test_export_adds_bos_as_asked_under_any_model_type(reference, path, add_bos)
     assert tokenizer.encode_prompt("a").tolist() == ([97] if path == "bytes" else [1, 100])
     assert_export_gives_our_ids(reference, tokenizer, ["llama", "mistral", "qwen3", "gpt2"], add_bos)
     assert "auto_map" not in Path("out/tokenizer_config.json").read_text()
+
+
+@pytest.mark.parametrize("class_name", ["LlamaTokenizer", "TokenizersBackend"])
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "normalized"])
+def test_the_flags_of_added_tokens_are_followed(reference, class_name, flag):
+    tokenizer = tokenizer_at(write_sentencepiece("a.model", **LLAMA_SETTINGS))
+    write_files("in", transformers_files(tokenizer, None, True))
+    added = listing(1, "<s>", "</s>") | listing(tokenizer.vocab_size, "<|im_end|>", "<|eot_id|>", "<tool>")
+    settings = {"tokenizer_class": class_name, "bos_token": "<s>", "eos_token": "</s>"}
+    settings["added_tokens_decoder"] = {token: entry | {flag: True} for token, entry in added.items()}
+    assert_read_as_by_transformers(reference, write_files("in", {"tokenizer_config.json": settings}))
 
 
 def test_special_tokens_in_text_changes_the_digest_only_when_on():

@@ -16,7 +16,7 @@ import jinja2.sandbox
 import jinja2.utils
 from jinja2 import nodes
 
-from maxdata.data.tokenizers.pipeline import GUARD
+from maxdata.data.tokenizers.descriptions import GUARD
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]

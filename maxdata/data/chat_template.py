@@ -12,7 +12,7 @@ import numpy as np
 from maxdata.config import DataConfig
 from maxdata.data.chat_rendering import ChatError, Messages, Renderer, shared_length
 from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
-from maxdata.data.tokenizers.pipeline import GUARD
+from maxdata.data.tokenizers.descriptions import GUARD
 from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE, Settings
 from maxdata.errors import ConfigError
 from maxdata.log import logger

@@ -5,6 +5,8 @@ from typing import Any
 
 Description = dict[str, Any]
 
+GUARD = "\ufdd0\ufdef"  # Two noncharacters. Inside a special token's text, they keep it from being recognised.
+
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _INVISIBLE = [byte for byte in range(256) if byte not in _VISIBLE]
 # Byte-level vocabularies spell each byte as one visible letter.

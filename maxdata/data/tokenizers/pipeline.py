@@ -13,12 +13,10 @@ import orjson
 
 from maxdata.data.tokenizers import descriptions, long_texts
 from maxdata.data.tokenizers.base import Tokenizer
-from maxdata.data.tokenizers.descriptions import Description
+from maxdata.data.tokenizers.descriptions import GUARD, Description
 from maxdata.data.tokenizers.huggingface import Encoder, HuggingFaceTokenizer, places_to_cut
 from maxdata.data.tokenizers.settings import Settings
 from maxdata.errors import ConfigError
-
-GUARD = "\ufdd0\ufdef"  # Two noncharacters. Inside a special token's text, they keep it from being recognised.
 
 
 class Pipeline:
