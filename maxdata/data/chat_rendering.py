@@ -1,27 +1,16 @@
-"""Renders a Jinja chat template in a sandbox, as Transformers does, and finds the answers in the text.
+"""Renders a chat template, and finds the answers in the text.
 
 A second copy of the template marks what each pass of a loop writes for an assistant's message. The messages stay as
 they are, so it does not matter what the template does to them, or what they say.
 """
 
-import datetime
-import json
 import re
 from collections.abc import Sequence
-from typing import Any, NoReturn
-
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
-import jinja2.utils
-from jinja2 import nodes
-
-from maxdata.data.tokenizers.descriptions import GUARD
+from typing import Any
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
 
-TODAY = datetime.datetime(2024, 7, 26)  # Rows must not depend on the day. Llama 3 has this date when there is no clock.
 _MARK = "\ufdd1{}{}\ufdee"
 _MARKS = re.compile(_MARK.format(r"(\d+)", "([<>])"))
 _SAMPLE = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite so"}]
@@ -35,43 +24,18 @@ class _Answer(dict[str, Any]):
     _number: int  # The sandbox hides names like this from the template.
 
 
-class _Namespace(jinja2.utils.Namespace):
-    """Python calls some names with an underscore by itself, outside the sandbox."""
-
-    def __init__(self, /, *pairs: Any, **values: Any) -> None:
-        super().__init__()
-        for name, value in dict(*pairs, **values).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"the name {name} is unsafe")
-        super().__setitem__(name, value)
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Allowed but not heeded: templates disagree on whether it holds the header and the end of the turn."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
 class Renderer:
     def __init__(
         self, source: str, names: dict[str, str], special: re.Pattern[str], tools: list[Any] | None = None
     ) -> None:
         """`names` holds bos_token and its like, `special` matches any special token, and `tools` is for a trial."""
-        environment = _environment()
-        self._plain, self._names = environment.from_string(source), names
-        tree = environment.parse(source)
-        for loop in list(tree.find_all(nodes.For)):
-            if isinstance(loop.target, nodes.Name):
-                loop.body = [_write_mark(loop.target.name, "<"), *loop.body, _write_mark(loop.target.name, ">")]
-        tree.set_environment(environment)
-        self._marking = environment.from_string(tree)
+        from maxdata.data.chat_sandbox import compile_template
+
+        self._plain, self._marking, self._names = (
+            compile_template(source),
+            compile_template(source, _mark_answer),
+            names,
+        )
         self._header = self._footer = self.end_of_turn = ""
         self._study_sample(special, tools)
 
@@ -158,27 +122,5 @@ def _with_marked_content(message: dict[str, Any], number: int) -> dict[str, Any]
     }
 
 
-def _write_mark(variable: str, side: str) -> nodes.Node:
-    mark = nodes.Filter(nodes.Name(variable, "load"), "mark_answer", [nodes.Const(side)], [], None, None)
-    return nodes.Output([mark]).set_lineno(1)
-
-
-def _environment() -> jinja2.Environment:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-        text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-        return text.replace(json.dumps(GUARD)[1:-1], GUARD) if ensure_ascii else text
-
-    def mark_answer(item: Any, side: str) -> str:
-        return _MARK.format(item._number, side) if isinstance(item, _Answer) else ""
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters.update(tojson=to_json, mark_answer=mark_answer)
-    environment.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=_Namespace)
-    environment.globals["dict"] = lambda *pairs, **values: dict(*pairs, **values)  # The class has methods that modify.
-    del environment.filters["random"], environment.globals["lipsum"]  # Rows must be the same every time.
-    return environment
+def _mark_answer(item: Any, side: str) -> str:
+    return _MARK.format(item._number, side) if isinstance(item, _Answer) else ""

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from maxdata.config import DataConfig
@@ -119,8 +118,8 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
         raise ConfigError(f"{origin} is neither a text nor a list with a template named default. Set chat_template.")
     try:
         template = ChatTemplate(tokenizer, named["default"], named.get("tool_use"))
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"{origin} is not valid Jinja. Repair line {error.lineno}: {error.message}") from None
+    except SyntaxError as error:
+        raise ConfigError(f"{origin} is not valid Jinja. Repair {error.msg}") from None
     except ChatError as error:
         raise ConfigError(
             f"{origin} fails on a chat of one question and one answer: {error}.\n"

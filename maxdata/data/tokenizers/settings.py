@@ -63,14 +63,13 @@ class Settings:
         special = [*self.token_names({}).values(), *map(_content, extra.values() if isinstance(extra, dict) else extra)]
         listed = self.values.get("added_tokens_decoder")
         if listed is None:
-            listed = {
-                token: {"content": name, "special": name in special}
-                for name, token in self.read("added_tokens.json").items()
-            }
+            listed = {token: {"content": name} for name, token in self.read("added_tokens.json").items()}
         tokens = {token["content"]: token for token in present}
         next_id = max([*vocabulary.values(), *(token["id"] for token in present)]) + 1
-        entries = (listed[token] for token in sorted(listed, key=int))
-        wanted = [{"special": False, "normalized": not entry.get("special")} | entry for entry in entries]
+        wanted = []
+        for entry in (listed[token] for token in sorted(listed, key=int)):
+            is_special = bool(entry.get("special")) or entry["content"] in special
+            wanted.append({"special": is_special, "normalized": not is_special} | entry)
         known = tokens.keys() | map(_content, wanted)
         for entry in [*wanted, *({"content": name} for name in special if name not in known)]:
             name = entry["content"]

@@ -1,0 +1,79 @@
+"""Compiles a chat template in Jinja's sandbox, with what Transformers offers to templates."""
+
+import datetime
+import json
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import jinja2.utils
+from jinja2 import nodes
+
+from maxdata.data.tokenizers.descriptions import GUARD
+
+TODAY = datetime.datetime(2024, 7, 26)  # Rows must not depend on the day. Llama 3 has this date when there is no clock.
+
+
+def compile_template(source: str, mark: Callable[[Any, str], str] | None = None) -> jinja2.Template:
+    """Each pass of a loop then writes `mark(item, "<")` first and `mark(item, ">")` last. Raises SyntaxError."""
+    environment = _environment()
+    try:
+        tree = environment.parse(source)
+        if mark:
+            environment.filters["mark"] = mark
+            for loop in list(tree.find_all(nodes.For)):
+                if isinstance(loop.target, nodes.Name):
+                    loop.body = [_write_mark(loop.target.name, "<"), *loop.body, _write_mark(loop.target.name, ">")]
+            tree.set_environment(environment)
+        return environment.from_string(tree)
+    except jinja2.TemplateSyntaxError as error:
+        raise SyntaxError(f"line {error.lineno}: {error.message}") from None
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Python calls some names with an underscore by itself, outside the sandbox."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"the name {name} is unsafe")
+        super().__setitem__(name, value)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Allowed but not heeded: templates disagree on whether it holds the header and the end of the turn."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _write_mark(variable: str, side: str) -> nodes.Node:
+    mark = nodes.Filter(nodes.Name(variable, "load"), "mark", [nodes.Const(side)], [], None, None)
+    return nodes.Output([mark]).set_lineno(1)
+
+
+def _environment() -> jinja2.Environment:
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+        text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+        return text.replace(json.dumps(GUARD)[1:-1], GUARD) if ensure_ascii else text
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters.update(tojson=to_json)
+    environment.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=_Namespace)
+    environment.globals["dict"] = lambda *pairs, **values: dict(*pairs, **values)  # The class has methods that modify.
+    del environment.filters["random"], environment.globals["lipsum"]  # Rows must be the same every time.
+    return environment
