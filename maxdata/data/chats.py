@@ -70,8 +70,9 @@ def _recognise(record: Mapping[str, Any]) -> list[Field]:
 
 
 def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
+    prompt: list[Message] = []
     if len(fields) == 1:
-        prompt, completion = [], _messages(*fields[0])
+        completion = _messages(*fields[0])
     else:
         # The answer to a plain prompt is text, even if it reads like messages.
         is_listed = _holds_messages(*fields[0])

@@ -77,9 +77,10 @@ class Recipe:
                 if text and len(body)
             ]
             if len(texts) < len(kept):
-                documents += [Document(ids, *place, NOT_IN_PLACE) for *place, ids in kept if not isinstance(ids, str)]
+                chats = [item for item in kept if not isinstance(item[2], str)]
+                documents += [Document(ids, file, record, NOT_IN_PLACE) for file, record, ids in chats]
                 documents.sort(key=lambda document: (document.file, document.record))
-                tally["examples"] = len(kept) - len(texts)
+                tally["examples"] = len(chats)
         else:
             documents = [Document(content.ids, file, record, content.offset) for file, record, content in kept]
         documents = [document for document in documents if len(document.tokens) > 1]
@@ -100,6 +101,10 @@ class Recipe:
                     continue
                 except ChatError as error:
                     content = BadRecord(str(error), "refused_by_template")
+                except RecursionError:
+                    content = BadRecord("its fields nest too deeply for a chat template", "wrong_type")
+                except Exception as error:
+                    raise _cannot_tokenize(chunk, error) from None
             if content is None:
                 tally["dropped_records"] += 1
             elif isinstance(content, BadRecord):
@@ -160,4 +165,8 @@ def _encode(tokenizer: Tokenizer, texts: list[str], chunk: Chunk) -> list[np.nda
     try:
         return tokenizer.encode(texts)
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise DataError(f"Cannot tokenize {name_files(chunk.split)}: {error}\nCheck tokenizer_path.") from None
+        raise _cannot_tokenize(chunk, error) from None
+
+
+def _cannot_tokenize(chunk: Chunk, error: Exception) -> DataError:
+    return DataError(f"Cannot tokenize {name_files(chunk.split)}: {error}\nCheck tokenizer_path.")

@@ -23,6 +23,7 @@ def shapes_among(names: Container[str]) -> list[tuple[str, ...]]:
 
 def chat_columns(columns: tuple[str, ...], names: Container[str]) -> tuple[str, ...]:
     """Which fields can matter under use_sft, given the configured `columns` and the `names` that a file has."""
+    optional: tuple[str, ...]
     if columns != TEXT:
         needed, optional = list(columns), SETTING if len(columns) == 1 else ()
     elif needed := [field for shape in shapes_among(names) for field in shape]:
