@@ -141,7 +141,7 @@ def write_config(family, **changes):
         ("llama2", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama2", {"hidden_act": "mish"}, "hidden_act=mish"),
         ("llama2", {"hidden_size": None}, "hidden_size"),
-        ("llama2", {"num_hidden_layers": "many"}, r"many \(config.json"),
+        ("llama2", {"num_hidden_layers": "many"}, "no number for num_hidden_layers"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),

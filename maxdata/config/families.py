@@ -113,7 +113,7 @@ def settings_from_transformers(document: Json, origin: str) -> Json:
     except _Lacking as lacking:
         raise ConfigError(f"{origin} sets {lacking}, which maxdata does not implement.") from None
     except KeyError as error:
-        raise ConfigError(f"{origin} does not give {error.args[0]}.") from None
+        raise ConfigError(f"{origin} gives no number for {error.args[0]}.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"{origin} has a value of the wrong kind: {error}.") from None
 
@@ -147,7 +147,9 @@ def _settings(family: Family, document: Json) -> Json:
     settings |= family.implied | {"normalize_embedding_logits": False}
     is_gpt = family is FAMILIES["gpt2"]
     required = ["vocab_size", "base_emb_dim", "base_num_query_heads", "base_num_decoder_layers"]
-    _, width, heads, *_ = (document[family.names[key]] for key in required)
+    for key in (key for key in required if not isinstance(settings[key], int)):
+        raise KeyError(family.names[key])
+    width, heads = settings["base_emb_dim"], settings["base_num_query_heads"]
     activation_key = "activation_function" if is_gpt else "hidden_act"
     if document[activation_key] not in _ACTIVATIONS:
         raise _Lacking(f"{activation_key}={document[activation_key]}")

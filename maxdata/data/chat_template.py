@@ -17,7 +17,7 @@ from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import locate
 
-__all__ = ["ChatError", "ChatTemplate", "load_chat_template"]
+__all__ = ["ChatError", "ChatTemplate", "find_template", "load_chat_template"]
 
 # The prompt stops before the space, which most tokenizers join to the next word.
 _DEFAULT = """\
@@ -105,7 +105,7 @@ class ChatTemplate:
 
 
 def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate:
-    origin, found = _find(config, tokenizer.settings)
+    origin, found = find_template(config, tokenizer.settings)
     if not found:
         if "eos_token" not in tokenizer.pipeline.names:
             raise ConfigError(f"{config.tokenizer_path} has no chat template, and no EOS for ours. Set chat_template.")
@@ -130,7 +130,7 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
     return template
 
 
-def _find(config: DataConfig, settings: Settings) -> tuple[str, Any]:
+def find_template(config: DataConfig, settings: Settings) -> tuple[str, Any]:
     """Where the template comes from, and its text or its list of named texts."""
     if config.chat_template:
         return "chat_template", config.chat_template

@@ -38,7 +38,7 @@ class ChatExtractor(Extractor):
         present = {name: record[name] for name in names if record.get(name) is not None}
         if self.columns != TEXT:
             fields = [(str(name), value) for name, value in self._values(record)]
-            if len(fields) == 1 and self.columns not in SHAPES and not _holds_messages(*fields[0]):
+            if len(fields) == 1 and self.columns not in SHAPES and not holds_messages(*fields[0]):
                 return self._text(record)
         elif not (fields := _recognise(present)):
             if names != TEXT and "text" not in present:
@@ -63,22 +63,24 @@ def _recognise(record: Mapping[str, Any]) -> list[Field]:
     if not shape or (not filled(shape) and "text" in record):
         return []
     fields = [(name, record[name]) for name in shape]
-    if shape[0] == "instruction":
-        parts = [as_text(name, record[name]) for name in ("instruction", *CONTEXT) if _is_filled(record.get(name))]
-        fields[0] = "instruction", "\n\n".join(filter(str.strip, parts))
-    return fields
+    return [("instruction", instruction_of(record)), fields[1]] if shape[0] == "instruction" else fields
+
+
+def instruction_of(record: Mapping[str, Any]) -> str:
+    parts = [as_text(name, record[name]) for name in ("instruction", *CONTEXT) if _is_filled(record.get(name))]
+    return "\n\n".join(filter(str.strip, parts))
 
 
 def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
     prompt: list[Message] = []
     if len(fields) == 1:
-        completion = _messages(*fields[0])
+        completion = as_messages(*fields[0])
     else:
         # The answer to a plain prompt is text, even if it reads like messages.
-        is_listed = _holds_messages(*fields[0])
-        has_turns = isinstance(fields[1][1], list) or (is_listed and _holds_messages(*fields[1]))
-        prompt = _messages(*fields[0]) if is_listed else [{"role": "user", "content": as_text(*fields[0])}]
-        completion = _messages(*fields[1]) if has_turns else [{"role": "assistant", "content": as_text(*fields[1])}]
+        is_listed = holds_messages(*fields[0])
+        has_turns = isinstance(fields[1][1], list) or (is_listed and holds_messages(*fields[1]))
+        prompt = as_messages(*fields[0]) if is_listed else [{"role": "user", "content": as_text(*fields[0])}]
+        completion = as_messages(*fields[1]) if has_turns else [{"role": "assistant", "content": as_text(*fields[1])}]
     answers = [message for message in completion if message["role"] == "assistant"]
     if not answers:
         raise unusable(fields[-1][0], "has no assistant turn, so there is nothing to learn from it", "no_answer")
@@ -86,7 +88,7 @@ def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
         raise unusable(fields[-1][0], "has only empty answers, so there is nothing to learn from it", "empty_answer")
     if "system" in setting and (prompt or completion)[0]["role"] != "system":
         prompt.insert(0, {"role": "system", "content": as_text("system", setting["system"])})
-    tools = _list("tools", setting["tools"]) if "tools" in setting else []
+    tools = as_list("tools", setting["tools"]) if "tools" in setting else []
     try:
         text = json.dumps([prompt + completion, tools, len(answers)], ensure_ascii=False, default=str)
     except (RecursionError, TypeError, ValueError) as error:
@@ -96,13 +98,13 @@ def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
     return Chat(text)
 
 
-def _holds_messages(column: str, value: Any) -> bool:
+def holds_messages(column: str, value: Any) -> bool:
     if isinstance(value, str | bytes):
         return bool(_MESSAGES_AS_TEXT.match(as_text(column, value)))
     return isinstance(value, list) and all(isinstance(item, Mapping) for item in value[:1])
 
 
-def _list(column: str, value: Any) -> list[Any]:
+def as_list(column: str, value: Any) -> list[Any]:
     """Formats without lists hold them as JSON text."""
     if isinstance(value, str | bytes):
         try:
@@ -115,8 +117,8 @@ def _list(column: str, value: Any) -> list[Any]:
     return value
 
 
-def _messages(column: str, value: Any) -> list[Message]:
-    return [_message(f"{column}.{number}", turn) for number, turn in enumerate(_list(column, value))]
+def as_messages(column: str, value: Any) -> list[Message]:
+    return [_message(f"{column}.{number}", turn) for number, turn in enumerate(as_list(column, value))]
 
 
 def _message(place: str, turn: Any) -> Message:

@@ -12,6 +12,9 @@ import numpy as np
 
 from maxdata.config import DataConfig
 from maxdata.data.blocks import Block
+from maxdata.data.shuffle import derive_key, permutation
+
+_SHORT_PER_ROW = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +71,17 @@ def plan_rows(
 
     rows = cuts // length
     if config.packing and not concatenate:
-        rows = _best_fit(sizes, length, config.max_segments_per_seq)
+        rows = _best_fit(sizes, length, config.max_segments_per_seq, mixes_short=first_targets is not None)
         pieces, rows = pieces[np.argsort(rows, kind="stable")], np.sort(rows)
     return Plan(pieces, np.append(np.flatnonzero(np.diff(rows, prepend=-1)), len(rows)))
 
 
-def _best_fit(sizes: np.ndarray, length: int, max_pieces: int) -> np.ndarray:
+def _best_fit(sizes: np.ndarray, length: int, max_pieces: int, mixes_short: bool) -> np.ndarray:
     """Best fit, longest piece first. A row is named by its earliest piece, so unshuffled rows follow the file."""
     by_size = np.argsort(-sizes, kind="stable")
+    if mixes_short:  # Chats of one length are often of one kind, and a row may be a whole batch.
+        short = by_size[np.count_nonzero(sizes * _SHORT_PER_ROW > length) :]
+        short[:] = short[permutation(len(short), derive_key(0, "short pieces"))]
     placed = []
     piece_counts: list[int] = []
     open_rows: list[tuple[int, int]] = []  # (room, row), sorted

@@ -62,10 +62,10 @@ def _prompt(record: Record, place: str) -> Prompt:
     if not isinstance(record, Mapping) or not name:
         raise DataError(f"{place}: it has none of the fields {', '.join(_FIELDS)}.")
     try:
-        if not chats._holds_messages(name, record[name]):
-            return Prompt(as_text(name, record[name]), place)
-        messages = chats._messages(name, record[name])
-        tools = chats._list("tools", record["tools"]) if record.get("tools") else None
+        if not chats.holds_messages(name, record[name]):
+            return Prompt(chats.instruction_of(record) if name == "instruction" else as_text(name, record[name]), place)
+        messages = chats.as_messages(name, record[name])
+        tools = chats.as_list("tools", record["tools"]) if record.get("tools") else None
     except Unusable as unusable:
         raise DataError(f"{place}: {unusable.args[0].reason}.") from None
     return Prompt(

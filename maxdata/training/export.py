@@ -26,6 +26,7 @@ from maxdata.training.trained_model import TrainedModel
 _MODEL_FILES = re.compile(
     r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
     r"|chat_template\.(jinja|json)|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt"
+    r"|additional_chat_templates"
 )
 
 
@@ -35,12 +36,8 @@ def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: boo
         raise ConfigError("--adapter needs a run that was trained with lora_rank. Leave it out to export the weights.")
     _check_target(model, target, overwrites)
     dtype = dtype or ("float32" if as_adapter else config.weight_dtype)
-    documents, chat_template = _documents(model, dtype), None
-    if not model.tokenizer:
-        logger.warning("The run names no tokenizer, so none is written. Give tokenizer_path to add one.")
-    elif model.is_for_chats or not model.template.is_default:
-        chat_template = model.template.text
-    files = transformers_files(model.tokenizer, chat_template, model.added_bos) if model.tokenizer else {}
+    documents = _documents(model, dtype)
+    files = _tokenizer_files(model, documents["config.json"]["model_type"])
 
     jax.config.update("jax_platforms", "cpu")  # Leaves any accelerator to the job that may be using it.
     parameters = model.load(Mesh([[jax.devices()[:1]]], MESH_AXES))
@@ -57,8 +54,17 @@ def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: boo
             for name, document in documents.items():
                 write_json(folder / name, document)
         for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
     logger.info(f"Wrote {target}: {', '.join(sorted(filter(_MODEL_FILES.fullmatch, os.listdir(target))))}")
+
+
+def _tokenizer_files(model: TrainedModel, model_type: str) -> dict[str, bytes]:
+    if not model.tokenizer:
+        logger.warning("The run names no tokenizer, so none is written. Give tokenizer_path to add one.")
+        return {}
+    text, tool_text = (model.template.text, model.template.tool_text) if model.has_template else (None, None)
+    return transformers_files(model.tokenizer, text, model.added_bos, tool_template=tool_text, model_type=model_type)
 
 
 def _documents(model: TrainedModel, dtype: str) -> dict[str, dict[str, Any]]:
@@ -100,10 +106,11 @@ def _replacing(target: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as folder:
             yield Path(folder)
             for old in [path for path in target.iterdir() if _MODEL_FILES.fullmatch(path.name)]:
-                old.unlink()
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
             (probe := Path(folder, "probe")).touch()
             for new in set(Path(folder).iterdir()) - {probe}:
-                shutil.copymode(probe, new)  # safetensors ignores the umask.
+                if new.suffix == ".safetensors":  # Its writer ignores the umask.
+                    shutil.copymode(probe, new)
                 new.replace(target / new.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise DataError(f"Cannot write {target}: {error}.\nMake room there, or choose another folder.") from None

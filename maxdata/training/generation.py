@@ -45,10 +45,10 @@ class Generator:
                 for number, token in sampler([encoded[number] for number in numbers], numbers, stop_ids):
                     answers[number].append(token)
                     if show and token not in stop_ids:
-                        show(self._text(encoded[number], answers[number]))
+                        show(self._text(prompts[number], encoded[number], answers[number]))
             for number, ids in answers.items():
                 has_stopped = ids[-1] in stop_ids
-                text = self._text(encoded[number], ids[:-1] if has_stopped else ids)
+                text = self._text(prompts[number], encoded[number], ids[:-1] if has_stopped else ids)
                 ending = {"finish_reason": "stop" if has_stopped else "length"}
                 yield {"prompt": prompts[number].content, "completion": text, "ids": ids, **ending}
 
@@ -78,8 +78,10 @@ class Generator:
         is_wanted = (adds_bos or not len(ids)) and tokenizer.bos_id is not None
         return np.concatenate([[tokenizer.bos_id] * is_wanted, ids]).astype(np.int32)
 
-    def _text(self, prompt: np.ndarray, ids: list[int]) -> str:
+    def _text(self, prompt: Prompt, encoded: np.ndarray, ids: list[int]) -> str:
         """Decoded behind the prompt, since some tokenizers drop the space at a text's start."""
-        before = prompt[-8:].tolist()
+        if prompt.is_chat or self._is_chat:  # A template may leave the space after its header to the model.
+            return self._tokenizer.decode(ids).removeprefix(" ")
+        before = encoded[-8:].tolist()
         start, whole = self._tokenizer.decode(before), self._tokenizer.decode(before + ids)
         return whole.removeprefix(start) if whole.startswith(start) else self._tokenizer.decode(ids)

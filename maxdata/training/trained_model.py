@@ -9,7 +9,7 @@ from maxdata.config import Config
 from maxdata.config.pretrained import Pretrained
 from maxdata.config.saved_runs import WeightsPlace
 from maxdata.config.schema import BYTE_TOKENIZER
-from maxdata.data.chat_template import ChatTemplate, load_chat_template
+from maxdata.data.chat_template import ChatTemplate, find_template, load_chat_template
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.tokenizers import Tokenizer, load_tokenizer
 from maxdata.errors import ConfigError
@@ -78,7 +78,7 @@ class TrainedModel:
 
     @functools.cached_property
     def is_for_chats(self) -> bool:
-        """It was trained on chats here, or came with a template."""
+        """It was trained on chats here, or is a published model with a template."""
         if self.folder and self.config.data.use_sft:
             accounts = self.folder.read_accounts()
             if accounts is None or any(account.get("examples") for account in accounts):
@@ -86,7 +86,15 @@ class TrainedModel:
         is_given = (
             self.config.model.load_hf_model or self.config.data.chat_template or self.config.data.chat_template_path
         )
-        return bool(is_given) and not self.template.is_default
+        return bool(is_given) and self._has_own_template
+
+    @property
+    def has_template(self) -> bool:
+        return self.is_for_chats or self._has_own_template
+
+    @property
+    def _has_own_template(self) -> bool:
+        return bool(self.tokenizer and find_template(self.config.data, self.tokenizer.settings)[1])
 
     @property
     def added_bos(self) -> bool | None:
