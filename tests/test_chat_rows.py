@@ -29,6 +29,13 @@ def write_numbered(path, count):
     return write_rows(path, [{"prompt": f"q{n}", "completion": "a" * (1 + n % 7)} for n in range(count)])
 
 
+def test_a_row_mixes_short_chats_of_unlike_length():
+    write_rows("a.jsonl", [{"prompt": "q", "completion": "a" * (1 + n % 4)} for n in range(200)])
+    rows = pieces_of(read_rows(chat_config("a.jsonl", *PACKED, "max_target_length=200")))
+    assert sum(map(len, rows)) == 200 and len(rows) == 10
+    assert all(len(set(row)) > 2 for row in rows if len(row) > 10)
+
+
 def test_the_order_and_masks_of_chats_never_change():
     rows = [{"messages": turns(*[f"{n}", "x" * (1 + n % 4)] * (1 + (n % 4 == 3) * 2))} for n in range(12)]
     write_rows("a.jsonl", [*rows, {"text": "a text long enough to go on in a second row"}])

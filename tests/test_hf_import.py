@@ -6,11 +6,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 from helpers import maxdata
 from maxdata import ConfigError, DataError, load_config
-from maxdata.config import to_yaml
+from maxdata.config import load_trained_config, to_yaml
 from maxdata.model import hf_import
 from pretrained import FAMILIES, assert_same_logits, edit_json, imported, make_model, our_logits
 
@@ -171,6 +172,31 @@ def test_mistakes_in_naming_a_model(overrides, message):
     write_config("llama2")
     with pytest.raises(ConfigError, match=message):
         load_config("base.yml", *overrides)
+
+
+def test_a_run_keeps_to_the_commit_at_which_it_began(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository = Path("hub/models--owner--tiny")
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+
+    def publish(commit, layers):
+        write_config("llama2", num_hidden_layers=layers)
+        Path("model").rename(repository / "snapshots" / commit)
+        (repository / "refs/main").write_text(commit)
+
+    publish("a" * 40, 2)
+    Path("maxdata_output/old/checkpoints/0").mkdir(parents=True)
+    Path("maxdata_output/old/config.yml").write_text(to_yaml(load_config("base.yml", "load_hf_model=owner/tiny")))
+    publish("b" * 40, 3)
+    for run_name, commit, layers in (("old", "a", 2), ("new", "b", 3)):
+        overrides = ["load_hf_model=owner/tiny", f"run_name={run_name}"]
+        for config in (load_config("base.yml", *overrides), load_trained_config("base.yml", *overrides)[0]):
+            assert (config.load_hf_model, config.tokenizer_path) == (f"owner/tiny@{commit * 40}",) * 2
+            assert config.base_num_decoder_layers == layers
+    with pytest.raises(ConfigError, match="cannot be had from the Hugging Face hub"):
+        load_config("base.yml", "load_hf_model=owner/other")
 
 
 def test_the_model_gives_tokenizer_and_learning_rate_and_the_saved_config_reads_back():

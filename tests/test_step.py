@@ -9,6 +9,7 @@ import pytest
 
 from helpers import TINY_MODEL, last_wins
 from maxdata import create_mesh, load_config
+from maxdata.data.blocks import UNTRAINED
 from maxdata.data.digest import digest_lanes, format_digest
 from maxdata.data.gather import gather
 from maxdata.distributed.layout import BatchLayout
@@ -29,7 +30,7 @@ def one_step(*overrides, rows=ROWS):
     layout = BatchLayout.from_config(config.batch, create_mesh(config))
     programs = Programs(config.model, config.optimizer, layout.mesh)
     before = programs.create_state()
-    after, metrics = programs.train_step(layout, 10)(before, gather(rows, layout.loaded_rows, LENGTH))
+    after, metrics = programs.train_step(layout, 10)(before, gather(rows, layout.loaded_rows, LENGTH, has_masks=True))
     return before, after, jax.device_get(metrics)
 
 
@@ -75,8 +76,19 @@ def test_bfloat16_weights_get_the_whole_gradient_of_a_frequent_token():
     assert error < 0.05
 
 
-def test_a_batch_with_nothing_to_train_on_leaves_the_weights_finite():
-    _, state, metrics = one_step(rows=[[]] * 4)
+def test_l3_a_microbatch_with_nothing_to_train_on_changes_nothing():
+    _, expected_state, expected = one_step("gradient_accumulation_steps=2", rows=ROWS[:4])
+    prompt = [ROWS[1][0] | UNTRAINED]
+    _, state, metrics = one_step(
+        "gradient_accumulation_steps=2", rows=[row for one in ROWS[:4] for row in (one, prompt)]
+    )
+    assert metrics["row_targets"][:8].tolist() == [3, 0, 500, 0, 7, 0, 260, 0]
+    assert metrics["learning/loss"] == pytest.approx(expected["learning/loss"], rel=1e-5)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-7), state.mu, expected_state.mu)
+
+
+def test_l3_a_batch_with_nothing_to_train_on_leaves_the_weights_finite():
+    _, state, metrics = one_step(rows=[[], [ROWS[1][0] | UNTRAINED]] * 2)
     assert (metrics["learning/loss"], metrics["learning/total_weights"]) == (0, 0)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 

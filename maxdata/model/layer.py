@@ -1,6 +1,7 @@
 """One layer of the decoder. In einsums: b rows, l length, d width, h heads, k head width, m MLP width."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -17,7 +18,8 @@ from maxdata.model.sharding import by_rows
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
+    # The tanh approximation, in a form that loses no digits below 0.
+    "gelu": lambda x: x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
     "linear": lambda x: x,

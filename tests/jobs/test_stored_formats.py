@@ -22,3 +22,10 @@ def test_a_run_of_format_version_2_goes_on_as_it_would_have():
     shutil.copytree(TESTS / "samples/run-v2", ".", dirs_exist_ok=True)
     assert "Resuming from" in run(command(["train", "stored.yml", "steps=12"], devices=2)).stdout
     assert_same_run(metrics("out/stored"), list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines())))
+
+
+def test_a_run_of_format_version_3_goes_on_as_it_would_have():
+    """It trains adapters on chats, so their order and masks, and the frozen weights' fingerprint, are pinned too."""
+    shutil.copytree(TESTS / "samples/run-v3", ".", dirs_exist_ok=True)
+    assert "Resuming from" in run(command(["train", "stored.yml", "steps=10"], devices=2)).stdout
+    assert_same_run(metrics("out/stored"), list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines())))

@@ -1,0 +1,103 @@
+"""Whole jobs on tiny models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from etils import epath
+from safetensors.numpy import load_file, save_file
+
+from helpers import column, command, inspect, maxdata, metrics, run, sentences, train, write_jsonl
+from maxdata import create_mesh
+from maxdata.config import load_trained_config
+from maxdata.model.hf_export import write_adapter
+from maxdata.model.lora import initial_adapters
+from maxdata.training.trained_model import TrainedModel
+from pretrained import assert_same_logits, make_model, our_logits
+
+pytestmark = pytest.mark.slow
+
+IDS = np.random.default_rng(0).integers(258, size=30).tolist()
+
+
+def load_run(*overrides):
+    model = TrainedModel.find(*load_trained_config("base.yml", *overrides), None)
+    return model.config.model, model.load(create_mesh(model.config))
+
+
+def stored_numbers(checkpoint):
+    arrays = ocp.PyTreeCheckpointHandler().metadata(epath.Path(checkpoint, "items").resolve()).tree
+    return sum(np.prod(array.shape) for array in jax.tree.leaves(arrays))
+
+
+def test_dolly_rows_train_adapters_on_two_hosts_and_then_on_one_as_in_peft(reference, capsys):
+    make_model(reference, "llama3", shard_size="20KB")
+    contexts = sentences(120, most_words=3)
+    rows = [{"instruction": "Say", "context": text * (n % 2), "response": text} for n, text in enumerate(contexts)]
+    Path("dolly.jsonl").write_text("".join(json.dumps(row | {"category": "qa"}) + "\n" for row in rows))
+    settings = ["sft.yml", "load_hf_model=model", "grain_train_files=dolly.jsonl", "run_name=a", "lora_rank=2"]
+    settings += ["max_target_length=96", "global_batch_size=3", "dtype=float32", "adam_weight_decay=0.1"]
+    settings += ["learning_rate_schedule_steps=20", "enable_tensorboard=false", "grain_eval_files=dolly.jsonl"]
+    assert "LoRA trains 2,240 more" in run(command(["train", *settings, "steps=10"], hosts=2)).stdout
+    run(command(["train", *settings, "steps=20", "eval_interval=100", "eval_start_step=19"]))
+
+    model, parameters = load_run("run_name=a")
+    write_adapter(model, initial_adapters(model), "", Path(), "float32")
+    steps = metrics("maxdata_output/a")
+    rates = column(steps, "learning/current_learning_rate")
+    expected = reference("models.fine_tune", "model", inspect(*settings, "--steps=0:20"), rates, 0.1, adapter=".")
+    np.testing.assert_allclose(column(steps, "learning/loss"), expected, rtol=1e-4)
+    assert len(expected) == 20 and expected[-1] < expected[0] - 0.1
+    assert stored_numbers("maxdata_output/a/checkpoints/19") == 3 * 2240 + 1  # With two moments, and the step.
+
+    def evaluated(*arguments):
+        return json.loads(maxdata("eval", "sft.yml", "run_name=a", *arguments).splitlines()[-1])
+
+    [in_training] = metrics("maxdata_output/a", "eval/avg_loss")
+    del in_training["run_name"]
+    assert evaluated() == pytest.approx(in_training, rel=1e-5)
+    assert evaluated("--step=9")["eval/avg_loss"] > in_training["eval/avg_loss"]
+
+    maxdata("export", "sft.yml", "run_name=a", "--to=merged")
+    maxdata("export", "sft.yml", "run_name=a", "--to=adapter", "--adapter")
+    ours = our_logits(model, parameters, IDS)
+    assert_same_logits(reference, "merged", ours, IDS)
+    assert_same_logits(reference, "model", ours, IDS, adapter="adapter")
+    answer = json.loads(maxdata("generate", "sft.yml", "run_name=a", "--prompt=Say", "--max-new-tokens=9", "--json"))
+    assert [answer["ids"]] == column(reference("models.generate", "merged", ["Say"], 9, True), "ids")
+
+    Path("model").rename("moved")
+    maxdata("export", "sft.yml", "run_name=a", "load_hf_model=moved", "--to=again")
+    assert Path("again/model.safetensors").read_bytes() == Path("merged/model.safetensors").read_bytes()
+    shard = min(Path("moved").glob("*.safetensors"))
+    save_file({name: tensor * 2 for name, tensor in load_file(shard).items()}, shard)
+    maxdata("export", "sft.yml", "run_name=a", "load_hf_model=moved", "--to=wrong", status=2)
+    assert "were trained on other weights than" in capsys.readouterr().err
+
+
+def test_a_model_trained_from_scratch_on_any_mesh_exports_and_takes_adapters(reference):
+    corpus = f"grain_train_files={write_jsonl('a.jsonl', sentences(50))}"
+    settings = [corpus, "steps=3", "logits_via_embedding=true", "global_batch_size=4", "save_checkpoint_on_start=false"]
+    train(*settings, "ici_tensor_parallelism=2", devices=4)
+    maxdata("export", "base_output_directory=out", "run_name=run", "--to=scratch")
+    model, parameters = load_run("base_output_directory=out", "run_name=run")
+    assert_same_logits(reference, "scratch", our_logits(model, parameters, IDS), IDS)
+    answer = maxdata("generate", "load_parameters_path=out/run", "--prompt=1 river", "--max-new-tokens=9", "--json")
+    assert [json.loads(answer)["ids"]] == column(reference("models.generate", "scratch", ["1 river"], 9, False), "ids")
+
+    adapted = [*settings, "run_name=lora", "load_parameters_path=out/run", "learning_rate=0.1"]
+    train(*adapted, "lora_rank=2")
+    assert "lora_rank was 2 and is now 4" in train(*adapted, "lora_rank=4", "steps=4", status=2).stderr
+    shutil.move("out", "moved")
+    model, with_adapters = load_run("base_output_directory=moved", "run_name=lora")
+    jax.tree.map(np.testing.assert_array_equal, with_adapters.weights, parameters.weights)
+    ours = our_logits(model, with_adapters, IDS)
+    assert np.abs(ours - our_logits(model, parameters, IDS)).max() > 0.01
+    # A run without LoRA that starts from these gets them merged.
+    model, whole = load_run("load_parameters_path=moved/lora/checkpoints/2/items", "lora_rank=0")
+    assert not whole.adapters
+    np.testing.assert_allclose(our_logits(model, whole, IDS), ours, atol=1e-4)
