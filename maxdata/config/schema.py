@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from maxdata.config.faults import FaultConfig
 from maxdata.config.mixture import (
     Columns,
     HeldOutShare,
@@ -20,6 +21,7 @@ from maxdata.config.mixture import (
     TokenType,
 )
 from maxdata.config.model import ModelConfig
+from maxdata.config.runtime import ObservingConfig, RuntimeConfig
 from maxdata.config.section import (
     Count,
     CountOrOff,
@@ -65,15 +67,6 @@ class RunConfig(Section):
     @property
     def directory(self) -> Location:
         return locate(self.base_output_directory) / Path(self.run_name).as_posix()
-
-
-class RuntimeConfig(Section):
-    """Runtime"""
-
-    hardware: Literal["auto", "cpu", "gpu", "gpu_multiprocess", "tpu"] = key("The devices to use.", "auto")
-    skip_jax_distributed_system: bool = key("Do not look for a cluster. `maxdata launch` still forms one.", False)
-    jax_distributed_initialization_timeout: Count = key("Seconds that hosts wait for each other.", 300)
-    jax_cache_dir: str = key("Where JAX keeps compiled programs. Not used by several CPU hosts.", "")
 
 
 class CheckpointConfig(Section):
@@ -287,6 +280,8 @@ class Config:
     checkpoint: CheckpointConfig
     mesh: MeshConfig
     runtime: RuntimeConfig
+    faults: FaultConfig
+    observing: ObservingConfig
 
     def __getattr__(self, name: str) -> Any:
         if name not in SECTION_OF:

@@ -17,7 +17,6 @@ from maxdata.distributed.mesh import joined_mesh
 from maxdata.distributed.preemption import watch_for_preemption
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
-from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.loop import Loop
@@ -94,12 +93,12 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
     sinks = []
     if jax.process_index() == 0:  # Only now, so that a launch that is refused leaves the run's records alone.
         folder.record_launch(config, progress.history, start.manifest, start.revisions)
-        sinks = open_sinks(config.run, folder, range(progress.steps_done, start.steps))
+        sinks = open_sinks(config, folder, range(progress.steps_done, start.steps))
     for sink in sinks:
         resources.callback(sink.close)
         cluster.before_forced_exit(sink.flush)
-    length = config.batch.max_target_length
-    recorder = Recorder(sinks, length / mesh.size, training_flops_per_token(config.model, length), progress.trained)
+    recorder = Recorder(config, mesh, folder, sinks, progress)
+    resources.callback(recorder.close)
     return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
 
 

@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
-from maxdata.data.accounting import Trained
+from maxdata.config import Config
 from maxdata.data.digest import format_digest
 from maxdata.errors import MaxdataError
+from maxdata.model.decoder import training_flops_per_token
+from maxdata.training.progress import Progress
+from maxdata.training.run_folder import RunFolder
 from maxdata.training.sinks import Sink
 
 _MUST_BE_FINITE = ("learning/loss", "learning/raw_grad_norm", "learning/param_norm")
@@ -30,10 +34,13 @@ class _Pending:
 
 
 class Recorder:
-    def __init__(self, sinks: Sequence[Sink], tokens_per_device: float, flops_per_token: int, trained: Trained) -> None:
-        """`tokens_per_device` is for each row of the batch and includes padding, as in MaxText."""
-        self._sinks, self._tokens_per_device, self._flops_per_token = sinks, tokens_per_device, flops_per_token
-        self.trained = trained  # Up to the last step recorded.
+    def __init__(
+        self, config: Config, mesh: Mesh, folder: RunFolder, sinks: Sequence[Sink], progress: Progress
+    ) -> None:
+        length = config.batch.max_target_length
+        self._tokens_per_device = length / mesh.size  # For each row of the batch, with padding, as in MaxText.
+        self._sinks, self._flops_per_token = sinks, training_flops_per_token(config.model, length)
+        self.trained = progress.trained  # Up to the last step recorded.
         self._pending: _Pending | None = None
         self._clock: float | None = None
 
@@ -60,6 +67,9 @@ class Recorder:
     def flush(self) -> None:
         for sink in self._sinks:
             sink.flush()
+
+    def close(self) -> None:
+        self.flush()
 
     def _record_pending(self) -> None:
         pending, self._pending = self._pending, None

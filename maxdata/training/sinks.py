@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from maxdata.config import RunConfig
+from maxdata.config import Config
 from maxdata.log import logger
 from maxdata.storage import Location, locate, open_file, writing
 from maxdata.training.growing_files import is_plain_file, open_growing
@@ -44,7 +44,7 @@ class Sink(abc.ABC):
         pass
 
 
-def open_sinks(config: RunConfig, folder: RunFolder, steps: range) -> list[Sink]:
+def open_sinks(config: Config, folder: RunFolder, steps: range) -> list[Sink]:
     paths = dict.fromkeys([folder.metrics, *([locate(config.metrics_file)] if config.metrics_file else [])])
     sinks: list[Sink] = [LogLines(), *(JsonLines(path, config.run_name, steps.start) for path in paths)]
     if config.enable_tensorboard:
