@@ -87,14 +87,17 @@ _SUPERSEDED = {
         "the ici_* and dcn_* keys alone decide the sharding",
     ),
 }
-_EQUIVALENT_VALUES = {("grain_packing_type", "first_fit"): "best_fit"}
+_EQUIVALENT_VALUES = {
+    ("grain_packing_type", "first_fit"): "best_fit",
+    ("attention", "cudnn_flash_te"): "cudnn_flash_jax",
+}
 _ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {
     "tokenizer_type": ("huggingface", "tiktoken"),
     "attention_type": ("local_sliding",),
     "lora.enable_lora": (True,),
 }
 _LACKING_VALUES = {
-    "attention": ("flash", "cudnn_flash_te", "cudnn_flash_jax", "paged"),
+    "attention": ("paged",),
     "dataset_type": ("tfds", "c4_mlperf", "olmo_grain"),
     "rope_type": ("yarn",),
     "remat_policy": ("custom", "qkv_proj_offloaded", "minimal_offloaded", "save_dot_with_context_except_mlp"),

@@ -108,7 +108,9 @@ class ModelConfig(Architecture):
     weight_dtype: FloatType = key("Type of stored weights. LoRA's adapters are always float32.", "float32")
     logits_dot_in_fp32: bool = key("Run the output head in float32.", False)
     matmul_precision: Literal["default", "high", "highest"] = key("JAX's matrix precision.", "default")
-    attention: Literal["autoselected", "dot_product"] = key("Both are plain dot-product attention.", "autoselected")
+    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax"] = key(
+        "The kernel. `flash` is the device's fused one, and `dot_product` the reference.", "autoselected"
+    )
     scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
     remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
     num_vocab_tiling: Count = key("Chunks of a row in which logits and loss are computed.", 8)

@@ -41,8 +41,8 @@ from maxdata.storage import Access, Location, locate
 
 BYTE_TOKENIZER = "bytes"
 DEFAULT_STEPS = 300
-MESH_AXES = ("data", "fsdp", "tensor")
-BATCH_AXES = ("data", "fsdp")  # Devices along the tensor axis hold the same rows.
+MESH_AXES = ("data", "fsdp", "context", "tensor")
+BATCH_AXES = ("data", "fsdp")  # Devices along the other axes hold the same rows.
 
 
 class RunConfig(Section):
@@ -97,14 +97,18 @@ class MeshConfig(Section):
 
     ici_data_parallelism: CountOrOff = key("Copies of the model within a slice. -1 takes the devices left.", 1)
     ici_fsdp_parallelism: CountOrOff = key("Shards of weights and batch within a slice.", -1)
+    ici_context_parallelism: CountOrOff = key("Shards of each row's length, and of weights, within a slice.", 1)
     ici_tensor_parallelism: CountOrOff = key("Shards of heads, MLP and vocabulary within a slice.", 1)
     dcn_data_parallelism: CountOrOff = key("As `ici_data_parallelism`, across slices.", -1)
     dcn_fsdp_parallelism: CountOrOff = key("As `ici_fsdp_parallelism`, across slices.", 1)
+    dcn_context_parallelism: CountOrOff = key("As `ici_context_parallelism`, across slices.", 1)
     dcn_tensor_parallelism: CountOrOff = key("As `ici_tensor_parallelism`, across slices.", 1)
+    compile_topology: str = key("The TPU pod for `maxdata compile`, such as `v5e-256`.", "")
+    compile_topology_num_slices: CountOrOff = key("How many of them. -1: one.", -1)
 
     @field_validator("*")
     @classmethod
-    def _not_zero(cls, size: int) -> int:
+    def _not_zero(cls, size: Any) -> Any:
         if size == 0:
             raise ValueError("it must be at least 1, or -1 for the devices left")
         return size

@@ -1,4 +1,4 @@
-"""Rotary positions, and causal attention that stays within each packed piece."""
+"""Rotary positions, and attention to a key-value cache."""
 
 from typing import NamedTuple
 
@@ -26,13 +26,6 @@ def _frequencies(config: ModelConfig) -> np.ndarray:
         kept = np.interp(turns, [config.rope_low_frequency_factor, config.rope_high_frequency_factor], [0, 1])
         frequencies = frequencies * (kept + (1 - kept) / config.rope_scaling_factor)
     return np.asarray(frequencies / config.rope_linear_scaling_factor, np.float32)
-
-
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int) -> jax.Array:
-    """Arrays are [rows, length, heads, head_dim]. Padding attends to padding, so no softmax is empty."""
-    same_piece = segments[:, None, :, None] == segments[:, None, None, :]
-    reach = (window - 1, 0) if window else None
-    return jax.nn.dot_product_attention(query, key, value, mask=same_piece, is_causal=True, local_window_size=reach)
 
 
 class Cache(NamedTuple):

@@ -11,7 +11,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxdata.config import ModelConfig
-from maxdata.model.attention import Cache, attend
+from maxdata.model.attention import Cache
+from maxdata.model.kernels import attend
 from maxdata.model.layer import Layer, Norm, normal
 from maxdata.model.lora import Weights, initial_adapters
 from maxdata.model.sharding import by_rows, weight_shardings
@@ -67,7 +68,7 @@ class Decoder(nnx.Module):
         def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
             layer, adapters = parts
             query, key, value = layer.before_attention(x, positions, adapters)
-            context = attend(query, key, value, segments, config.sliding_window_size)
+            context = attend(config, query, key, value, segments)
             return layer.after_attention(x, context, adapters), None
 
         if config.remat_policy != "none":

@@ -19,8 +19,9 @@ def loss_sums(model: Decoder, hidden: jax.Array, targets: jax.Array, is_trained:
     chunks = min(model.config.num_vocab_tiling, length)
 
     def in_chunks(array: jax.Array) -> jax.Array:
+        """A chunk takes every so many places, which moves none between devices along the context axis."""
         padded = jnp.pad(array, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (array.ndim - 2))
-        return padded.reshape(rows, chunks, -1, *array.shape[2:]).swapaxes(0, 1)
+        return jnp.moveaxis(padded.reshape(rows, -1, chunks, *array.shape[2:]), 2, 0)
 
     def chunk_sums(chunk: tuple[jax.Array, ...]) -> LossSums:
         hidden, targets, is_trained = chunk

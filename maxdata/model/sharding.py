@@ -9,6 +9,7 @@ from maxdata.config.schema import BATCH_AXES
 from maxdata.log import logger
 
 # The mesh axis of each of a weight's last dimensions. Those before, such as the layer, are not split, nor are vectors.
+# Whatever lies along fsdp lies along context too.
 _WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("tensor", "fsdp"),
     "head": ("fsdp", "tensor"),
@@ -22,6 +23,7 @@ _WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
     "a": ("fsdp", None),
     "b": (None, "fsdp"),
 }
+_HEAD_AXES = ("tensor", "context")
 
 
 def weight_shardings(weights: Any, mesh: Mesh) -> Any:
@@ -29,13 +31,13 @@ def weight_shardings(weights: Any, mesh: Mesh) -> Any:
     left_whole: dict[str, list[str]] = {}
 
     def sharding(path: Any, weight: Any) -> NamedSharding:
-        wanted = _WEIGHT_AXES.get(path[-1].key, ())
-        axes = [None] * (weight.ndim - len(wanted)) + list(wanted)
-        for dimension, axis in enumerate(axes):
-            if axis and weight.shape[dimension] % mesh.shape[axis]:
-                left_whole.setdefault(axis, []).append(f"{path[-1].key} ({weight.shape[dimension]})")
-                axes[dimension] = None
-        return NamedSharding(mesh, PartitionSpec(*axes))
+        wanted, spec = _WEIGHT_AXES.get(path[-1].key, ()), []
+        for size, kind in zip(weight.shape, [None] * (weight.ndim - len(wanted)) + list(wanted), strict=True):
+            axes = {"fsdp": ("fsdp", "context"), "tensor": ("tensor",), None: ()}[kind]
+            spec.append(_dividing(size, axes, mesh))
+            for axis in set(axes) - set(spec[-1]):
+                left_whole.setdefault(axis, []).append(f"{path[-1].key} ({size})")
+        return NamedSharding(mesh, PartitionSpec(*spec))
 
     shardings = jax.tree.map_with_path(sharding, weights)
     for axis, names in left_whole.items():
@@ -44,11 +46,32 @@ def weight_shardings(weights: Any, mesh: Mesh) -> Any:
 
 
 def by_rows(activations: jax.Array, tensor_dimension: int | None = None) -> jax.Array:
-    """Keeps rows on their devices, so that FSDP moves the weights instead. Does nothing outside a mesh."""
+    """Keeps [rows, length, ...] on their devices, so that FSDP moves the weights instead."""
+    return _constrained(activations, {1: ("context",)} | ({tensor_dimension: ("tensor",)} if tensor_dimension else {}))
+
+
+def by_heads(activations: jax.Array) -> jax.Array:
+    """For attention, which needs a row's whole length."""
+    return _constrained(activations, {2: _HEAD_AXES})
+
+
+def head_axes(heads: int) -> tuple[str, ...]:
+    return _dividing(heads, _HEAD_AXES, jax.sharding.get_abstract_mesh())
+
+
+def _constrained(activations: jax.Array, axes: dict[int, tuple[str, ...]]) -> jax.Array:
+    """Does nothing outside a mesh."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return activations
-    axes: list[Any] = [BATCH_AXES] + [None] * (activations.ndim - 1)
-    if tensor_dimension and activations.shape[tensor_dimension] % mesh.shape["tensor"] == 0:
-        axes[tensor_dimension] = "tensor"
-    return jax.lax.with_sharding_constraint(activations, PartitionSpec(*axes))
+    spec = [_dividing(size, axes.get(dimension, ()), mesh) for dimension, size in enumerate(activations.shape)]
+    return jax.lax.with_sharding_constraint(activations, PartitionSpec(BATCH_AXES, *spec[1:]))
+
+
+def _dividing(size: int, axes: tuple[str, ...], mesh: Any) -> tuple[str, ...]:
+    kept = []
+    for axis in axes:
+        if size % mesh.shape[axis] == 0:
+            kept.append(axis)
+            size //= mesh.shape[axis]
+    return tuple(kept)

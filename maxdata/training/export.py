@@ -40,7 +40,7 @@ def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: boo
     files = _tokenizer_files(model, documents["config.json"]["model_type"])
 
     jax.config.update("jax_platforms", "cpu")  # Leaves any accelerator to the job that may be using it.
-    parameters = model.load(Mesh([[jax.devices()[:1]]], MESH_AXES))
+    parameters = model.load(Mesh([[[jax.devices()[:1]]]], MESH_AXES))
     with _replacing(target) as folder:
         if as_adapter:
             assert model.progress and model.progress.frozen
