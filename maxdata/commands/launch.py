@@ -1,7 +1,10 @@
-"""Run several real JAX processes on this machine, as the hosts of one job.
+"""Run several real JAX processes on this machine, or print a job for Slurm, Kubernetes or a TPU VM.
 
 maxdata launch --hosts 2 --devices-per-host 4 -- train base.yml steps=10
 maxdata launch --hosts 2 -- my_loop.py
+maxdata launch --slurm --hosts 4 --devices-per-host 8 -- train my-run.yml > job.sh
+maxdata launch --jobset --hosts 4 --devices-per-host 8 --image IMAGE -- train my-run.yml > job.yml
+maxdata launch --tpu-vm --name TPU --zone ZONE -- train my-run.yml > job.sh
 """
 
 import argparse
@@ -12,25 +15,33 @@ import subprocess
 import sys
 import time
 
+from maxdata.commands import schedulers
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.processes import Launch
 
+STDOUT_IS_DATA = True
 _FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _GRACE_SECONDS = 30  # For the others to end by themselves after one host has failed.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--hosts", type=int, default=1, metavar="N", help="processes to start; default 1")
-    parser.add_argument("--devices-per-host", type=int, default=1, metavar="M", help="devices of each; default 1")
+    parser.add_argument("--hosts", type=int, default=1, metavar="N", help="processes or machines; default 1")
+    parser.add_argument("--devices-per-host", type=int, metavar="M", help="devices of each; default 1 on this machine")
+    schedulers.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="-- and a subcommand or a .py file, with arguments")
 
 
 def run(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command or min(arguments.hosts, arguments.devices_per_host) < 1:
+    devices = 1 if arguments.devices_per_host is None else arguments.devices_per_host
+    if not command or min(arguments.hosts, devices) < 1:
         raise ConfigError("Give a command and counts of 1 or more, as in: maxdata launch --hosts 2 -- train base.yml")
-    program = [sys.executable] if command[0].endswith(".py") else [sys.executable, "-m", "maxdata"]
+    schedulers.check_options(arguments)
+    python_arguments = command if command[0].endswith(".py") else ["-m", "maxdata", *command]
+    if arguments.scheduler:
+        sys.stdout.write(schedulers.describe_job(arguments, python_arguments))
+        return 0
     coordinator = _free_loopback_address()
     hosts: list[subprocess.Popen[bytes]] = []
 
@@ -41,9 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     for number in _FORWARDED_SIGNALS:
         signal.signal(number, forward)
     for index in range(arguments.hosts):
-        launch = Launch(os.getpid(), coordinator, index, arguments.hosts, arguments.devices_per_host)
+        launch = Launch(os.getpid(), coordinator, index, arguments.hosts, devices)
         environment = os.environ | launch.environment() | {"JAX_NUM_CPU_DEVICES": str(launch.devices_per_host)}
-        hosts.append(subprocess.Popen([*program, *command], env=environment))
+        hosts.append(subprocess.Popen([sys.executable, *python_arguments], env=environment))
     return _wait(hosts)
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
@@ -19,7 +21,7 @@ from maxdata.log import log_to_terminal, logger
 @contextlib.contextmanager
 def joined_mesh(config: Config, stdout_is_data: bool = False) -> Iterator[Mesh]:
     """For a command: inside it, host 0 speaks for the job, and one host's failure ends all."""
-    start_runtime(config.runtime)
+    start_runtime(config)
     log_to_terminal(cluster.host_index(), stdout_is_data)
     with cluster.failing_together():
         mesh = create_mesh(config)
@@ -28,16 +30,23 @@ def joined_mesh(config: Config, stdout_is_data: bool = False) -> Iterator[Mesh]:
 
 
 def create_mesh(config: Config) -> Mesh:
-    """A mesh with the axes data, fsdp and tensor over all hosts' devices. Joins the cluster first if need be."""
-    start_runtime(config.runtime)
-    devices = find_devices(config.runtime)
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    within = axis_sizes(config.mesh, "ici", len(devices) // slices, "devices" if slices == 1 else "devices per slice")
+    """A mesh over all hosts' devices. Joins the cluster first if need be."""
+    start_runtime(config)
+    return arrange_devices(config.mesh, find_devices(config.runtime))
+
+
+def arrange_devices(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+    """Only the dcn_* axes cross slices. A slice of GPUs is what NVLink joins, which is usually one machine."""
+    slices = Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(set(slices.values())) > 1:
+        raise ConfigError(f"The slices have {list(slices.values())} devices. Give each slice or machine equally many.")
+    unit = f"devices per slice; the dcn_* keys span the {len(slices)} slices" if len(slices) > 1 else "devices"
+    within = axis_sizes(config, "ici", len(devices) // len(slices), unit)
     try:
-        if slices > 1:
-            across = axis_sizes(config.mesh, "dcn", slices, "slices")
+        if len(slices) > 1:
+            across = axis_sizes(config, "dcn", len(slices), "slices")
             return Mesh(mesh_utils.create_hybrid_device_mesh(within, across, devices), MESH_AXES)
-        for key, size in config.mesh:
+        for key, size in config:
             if key.startswith("dcn") and size > 1:
                 logger.warning(f"{key}={size} has no effect, because all devices are in one slice.")
         return Mesh(mesh_utils.create_device_mesh(within, devices), MESH_AXES)

@@ -1,38 +1,30 @@
 """Joins the cluster, if there is one, and finds the devices."""
 
 import functools
-import importlib.util
+import math
 import os
 from typing import Any
 
 import jax
 
-from maxdata.config import RuntimeConfig
-from maxdata.distributed import cluster
+from maxdata.config import Config, RuntimeConfig
+from maxdata.distributed import cluster, hardware
+from maxdata.distributed.discovery import Membership, explained, find_membership
 from maxdata.errors import ConfigError
-from maxdata.processes import Launch, join_launcher
+from maxdata.storage import is_url, join
 
-_TASK_COUNT_VARIABLES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_CACHE_FOLDER = ".jax_cache"  # Hidden, so that no listing of a corpus takes it for data.
 
 
-def start_runtime(config: RuntimeConfig) -> None:
+def start_runtime(config: Config) -> None:
     """Call this before JAX touches a device. Later calls do nothing."""
-    if config.hardware == "cpu":
+    if config.runtime.hardware == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if config.jax_cache_dir:
-        jax.config.update("jax_compilation_cache_dir", config.jax_cache_dir)
-    if jax.distributed.is_initialized():
-        return
-    launch = join_launcher()
-    if launch and launch.hosts > 1:
-        _join_launch(launch, config)
-    elif not launch and not config.skip_jax_distributed_system and _is_in_cluster(config):
-        try:
-            jax.distributed.initialize(initialization_timeout=config.jax_distributed_initialization_timeout)
-        except ValueError as error:
-            raise ConfigError(
-                f"JAX cannot work out the cluster: {error}\nFor a single host, set skip_jax_distributed_system=true."
-            ) from None
+    else:
+        hardware.set_default_flags()
+    _keep_compiled_programs(config)
+    if not jax.distributed.is_initialized() and (membership := find_membership(config.runtime)):
+        _join(membership, config)
 
 
 def find_devices(config: RuntimeConfig) -> list[Any]:
@@ -51,37 +43,36 @@ def find_devices(config: RuntimeConfig) -> list[Any]:
     return devices
 
 
-def _is_in_cluster(config: RuntimeConfig) -> bool:
-    """Asks only the environment: JAX's own detection may call a cloud service."""
-    return (
-        "JAX_COORDINATOR_ADDRESS" in os.environ
-        or any(int(os.environ.get(variable, 1)) > 1 for variable in _TASK_COUNT_VARIABLES)
-        or config.hardware == "gpu_multiprocess"
-        or (config.hardware in ("auto", "tpu") and importlib.util.find_spec("libtpu") is not None and _has_tpu_chips())
-    )
+def _keep_compiled_programs(config: Config) -> None:
+    folder = config.runtime.jax_cache_dir or jax.config.jax_compilation_cache_dir
+    if folder is None:
+        base = config.run.base_output_directory
+        if os.path.exists(base) and not os.access(base, os.W_OK):  # Someone else's run can still be evaluated.
+            return
+        folder = join(base, _CACHE_FOLDER)
+    jax.config.update("jax_compilation_cache_dir", folder)
+    if is_url(folder):  # XLA would open the folder itself for its GPU tuning results, and knows only disks.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def _has_tpu_chips() -> bool:
-    from jax._src import hardware_utils
+def _join(membership: Membership, config: Config) -> None:
+    is_on_loopback = (membership.coordinator or "").startswith("127.0.0.1:")
+    with explained():
+        jax.distributed.initialize(
+            membership.coordinator,
+            membership.hosts,
+            membership.host,
+            local_device_ids=membership.gpus,
+            cluster_detection_method=membership.detection,
+            initialization_timeout=config.runtime.jax_distributed_initialization_timeout,
+            heartbeat_timeout_seconds=math.ceil(config.faults.host_timeout_seconds),
+            coordinator_bind_address=membership.coordinator if is_on_loopback else None,
+        )
+    if is_on_loopback:
+        from jax._src import xla_bridge
+        from jaxlib import _jax
 
-    return bool(hardware_utils.num_available_tpu_chips_and_device_id()[0])
-
-
-def _join_launch(launch: Launch, config: RuntimeConfig) -> None:
-    from jax._src import xla_bridge
-    from jaxlib import _jax
-
-    first_gpu = launch.host * launch.devices_per_host
-    jax.distributed.initialize(
-        launch.coordinator,
-        launch.hosts,
-        launch.host,
-        local_device_ids=list(range(first_gpu, first_gpu + launch.devices_per_host)),
-        cluster_detection_method="deactivate",
-        initialization_timeout=config.jax_distributed_initialization_timeout,
-        coordinator_bind_address=launch.coordinator,
-    )
-    # By default the CPU collectives listen on the machine's public address.
-    collectives = _jax.make_gloo_tcp_collectives(cluster.client(), hostname="127.0.0.1")
-    factory = functools.partial(xla_bridge.make_cpu_client, collectives)
-    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+        # By default the CPU collectives listen on the machine's public address.
+        collectives = _jax.make_gloo_tcp_collectives(cluster.client(), hostname="127.0.0.1")
+        factory = functools.partial(xla_bridge.make_cpu_client, collectives)
+        xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)

@@ -11,8 +11,10 @@ from jax.sharding import Mesh
 
 from maxdata.config import Config
 from maxdata.data.digest import format_digest
+from maxdata.distributed.hardware import memory_metrics, peak_teraflops
 from maxdata.errors import MaxdataError
 from maxdata.model.decoder import training_flops_per_token
+from maxdata.training.profiler import Profiler
 from maxdata.training.progress import Progress
 from maxdata.training.run_folder import RunFolder
 from maxdata.training.sinks import Sink
@@ -43,9 +45,13 @@ class Recorder:
         self.trained = progress.trained  # Up to the last step recorded.
         self._pending: _Pending | None = None
         self._clock: float | None = None
+        self._devices = mesh.local_devices if sinks else []
+        self._peak = config.observing.peak_tflops_per_device or peak_teraflops(mesh.devices.flat[0].device_kind)
+        self._profiler = Profiler(config.observing, folder.tensorboard / config.run_name, progress.steps_done)
 
     def start_step(self) -> None:
         """After a drain the clock starts anew, so that evaluations and saves do not count as step time."""
+        self._profiler.start_step(wait_for_devices=self.drain)
         self._clock = self._clock or time.perf_counter()
 
     def submit(
@@ -70,6 +76,7 @@ class Recorder:
 
     def close(self) -> None:
         self.flush()
+        self._profiler.close()
 
     def _record_pending(self) -> None:
         pending, self._pending = self._pending, None
@@ -98,4 +105,6 @@ class Recorder:
             "perf/per_device_tflops": teraflops,
             "perf/per_device_tflops_per_sec": teraflops / seconds,
         }
-        self.write(pending.step, metrics)
+        if self._peak:
+            metrics["perf/mfu"] = teraflops / seconds / self._peak
+        self.write(pending.step, metrics | memory_metrics(self._devices))

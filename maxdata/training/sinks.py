@@ -1,4 +1,4 @@
-"""Where metrics go: the log, metrics.jsonl, TensorBoard and a progress bar."""
+"""Where metrics go: the log, metrics.jsonl, TensorBoard, Weights & Biases and a progress bar."""
 
 import abc
 import contextlib
@@ -49,6 +49,10 @@ def open_sinks(config: Config, folder: RunFolder, steps: range) -> list[Sink]:
     sinks: list[Sink] = [LogLines(), *(JsonLines(path, config.run_name, steps.start) for path in paths)]
     if config.enable_tensorboard:
         sinks.append(TensorBoard(folder.tensorboard / config.run_name, steps.start, config.log_period))
+    if config.observing.enable_wandb:
+        from maxdata.training.wandb_sink import WeightsAndBiases
+
+        sinks.append(WeightsAndBiases(config, folder.path, steps.start))
     if sys.stdout.isatty():
         sinks.append(ProgressBar(steps))
     return sinks

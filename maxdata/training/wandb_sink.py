@@ -1,0 +1,79 @@
+"""Sends the metrics to Weights & Biases."""
+
+import contextlib
+import importlib.util
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maxdata.config import Config, ObservingConfig, to_yaml
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.storage import Location, read_document, write_document
+from maxdata.training.sinks import Sink
+
+_ID_VERSION = 1
+
+
+def check_wandb(config: ObservingConfig) -> None:
+    if config.enable_wandb and not getattr(importlib.util.find_spec("wandb"), "origin", None):  # Not its log folder.
+        raise ConfigError("enable_wandb needs the wandb package. Install maxdata[wandb], or set enable_wandb=false.")
+
+
+class WeightsAndBiases(Sink):
+    def __init__(self, config: Config, run_folder: Location, first_step: int) -> None:
+        check_wandb(config.observing)
+        import wandb
+
+        self._has_failed = False
+        try:
+            self._run = wandb.init(
+                id=_run_id(run_folder / "wandb.json", first_step),
+                resume="allow",
+                project=config.observing.wandb_project_name,
+                name=config.observing.wandb_run_name or config.run_name,
+                config=yaml.safe_load(to_yaml(config)),
+                dir=os.environ.get("WANDB_DIR")
+                or (run_folder if isinstance(run_folder, Path) else tempfile.gettempdir()),
+                # What it would collect by itself includes the command line, which may hold a token.
+                settings=wandb.Settings(
+                    console="off", x_disable_meta=True, x_disable_machine_info=True, x_disable_stats=True
+                ),
+            )
+        except wandb.Error as error:
+            raise ConfigError(
+                f"Weights & Biases cannot start: {error}\nSet WANDB_API_KEY, or WANDB_MODE=offline to upload later."
+            ) from None
+        # Its own counter cannot go back, as a run does that resumes from an earlier checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: dict[str, Any]) -> None:
+        if not self._has_failed:
+            with self._never_fatal():
+                self._run.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        with self._never_fatal():
+            self._run.finish()
+
+    @contextlib.contextmanager
+    def _never_fatal(self) -> Iterator[None]:
+        """A scheduler's SIGTERM may end wandb's own process just when the run has to save."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                logger.warning(f"Weights & Biases gets no more metrics: {error!r}")
+            self._has_failed = True
+
+
+def _run_id(file: Location, first_step: int) -> str:
+    """A run that starts again from step 0 is a new one."""
+    if not first_step or not file.exists():
+        write_document(file, _ID_VERSION, {"id": os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex})
+    return str(read_document(file, _ID_VERSION)["id"])
