@@ -7,13 +7,13 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs s3-server reference
+.PHONY: demo test quick lint docs s3-server reference tpu-compiler
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
 	$(BIN)/python -m maxdata.train base.yml run_name=demo
 
-test: $(VENV)/.installed-dev s3-server reference ## All tests
+test: $(VENV)/.installed-dev s3-server reference tpu-compiler ## All tests
 	$(PYTEST)
 
 quick: $(VENV)/.installed-dev s3-server reference ## The tests that start no training job
@@ -32,6 +32,12 @@ s3-server: ## Fetch the S3 server for the tests, unless it is on PATH. Without i
 	@command -v weed >/dev/null || test -x "$(TOOLS)/bin/weed" \
 		|| micromamba create --yes --quiet --prefix "$(TOOLS)" --channel conda-forge $(SEAWEEDFS) \
 		|| echo "Could not fetch SeaweedFS with micromamba, so the S3 tests cannot run."
+
+tpu-compiler: .libtpu/.installed ## libtpu, apart from .venv so that JAX does not look for a TPU in each job
+
+.libtpu/.installed: $(VENV)/.installed
+	$(INSTALL) --no-deps --upgrade --target .libtpu libtpu
+	touch $@
 
 reference: .reference/.installed ## Transformers, PEFT and PyTorch, which the tests compare with
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from maxdata.commands import cache, eval, export, generate, inspect, launch, prepare, train
+from maxdata.commands import cache, compile, eval, export, generate, inspect, launch, prepare, train
 from maxdata.errors import MaxdataError
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
@@ -21,6 +21,7 @@ COMMANDS = {
     "inspect": inspect,
     "prepare": prepare,
     "cache": cache,
+    "compile": compile,
     "launch": launch,
 }
 

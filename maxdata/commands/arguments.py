@@ -30,14 +30,14 @@ def in_range(kind: type, least: float, most: float) -> Callable[[str], Any]:
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    return with_plugins(load_config(*_path_and_overrides(arguments)))
+    return with_plugins(load_config(*path_and_overrides(arguments)))
 
 
 def trained_config_from(arguments: argparse.Namespace) -> tuple[Config, WeightsPlace]:
-    return load_trained_config(*_path_and_overrides(arguments))
+    return load_trained_config(*path_and_overrides(arguments))
 
 
-def _path_and_overrides(arguments: argparse.Namespace) -> list[str]:
+def path_and_overrides(arguments: argparse.Namespace) -> list[str]:
     path = arguments.config or "base.yml"
     if path.partition("=")[0].isidentifier() and "=" in path:  # The file was left out.
         arguments.config, arguments.overrides = "base.yml", [path, *arguments.overrides]

@@ -23,14 +23,14 @@ from maxdata.storage import Access, configure
 _ENTRY_TYPES = {"sources": SourceConfig, "mixture_stages": StageConfig}
 
 
-def load_config(path: str | os.PathLike[str] = "base.yml", *overrides: str) -> Config:
+def load_config(path: str | os.PathLike[str] = "base.yml", *overrides: str, needs_data: bool = True) -> Config:
     """Loads a YAML file, or a shipped config by name, and applies `key=value` overrides.
 
     Raises ConfigError, which lists every mistake found.
     """
     from_files, explicit = read_layers(path, overrides)
     settings = from_files | explicit
-    return _validate(with_model(settings | saved_runs.pinned_model(settings), explicit), trains=True)
+    return _validate(with_model(settings | saved_runs.pinned_model(settings), explicit), trains=needs_data)
 
 
 def load_trained_config(path: str | os.PathLike[str], *overrides: str) -> tuple[Config, saved_runs.WeightsPlace]:

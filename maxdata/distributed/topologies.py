@@ -26,7 +26,7 @@ GENERATIONS = {
     "v6e": Generation("v6e", 31.25, 2),
     "tpu7x": Generation("tpu7x", 94.75, 3, 2),
 }
-_SHAPES = {
+_SHAPES: dict[int, list[tuple[int, ...]]] = {
     2: [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)],
     3: [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)],
 }

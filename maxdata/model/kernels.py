@@ -20,13 +20,13 @@ MOST_CUDNN_PIECES = 32  # cuDNN keeps statistics for so many pieces of full leng
 
 _SPLASH_BLOCKS = (512, 256, 128)
 
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, int], jax.Array]
+Kernel = Callable[..., jax.Array]
 
 
 def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array) -> jax.Array:
     """Each device gets whole rows for some heads. With context parallelism, that takes an all-to-all."""
     mesh, window = jax.sharding.get_abstract_mesh(), config.sliding_window_size
-    kernel = functools.partial(KERNELS.get(config.attention, reference), window=window)  # type: ignore[call-arg]
+    kernel: Kernel = functools.partial(KERNELS.get(config.attention, reference), window=window)
     if mesh.empty:
         return kernel(query, key, value, segments)
     axes = head_axes(query.shape[2])
@@ -35,7 +35,7 @@ def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Arr
     if config.attention in (SPLASH, CUDNN):  # XLA cannot partition these by itself.
         heads = PartitionSpec(BATCH_AXES, None, axes)
         specs = (heads, heads, heads, PartitionSpec(BATCH_AXES))
-        kernel = jax.shard_map(kernel, in_specs=specs, out_specs=heads, check_vma=False)  # type: ignore[assignment]
+        kernel = jax.shard_map(kernel, in_specs=specs, out_specs=heads, check_vma=False)
     return by_heads(kernel(by_heads(query), by_heads(key), by_heads(value), segments))
 
 
@@ -68,7 +68,7 @@ def cudnn(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Arra
     """By the pieces' offsets. That needs Hopper and few pieces; otherwise it takes a mask, which all heads share."""
     from jax._src.cudnn import fused_attention_stablehlo as library  # JAX's public form has no offsets.
 
-    fused = functools.partial(library.dot_product_attention, scale=query.shape[-1] ** -0.5)
+    fused: Kernel = functools.partial(library.dot_product_attention, scale=query.shape[-1] ** -0.5)
     length = segments.shape[1]
     is_start = jnp.diff(segments, axis=1, prepend=-1) != 0
 

@@ -22,6 +22,7 @@ from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
+from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.metrics import perplexity
 from maxdata.training.replay import follow_run
 from maxdata.training.step import Programs
@@ -57,7 +58,7 @@ def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
     layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
     revisions, programs = (
         model.folder.read_revisions() if model.folder else {},
-        Programs(config.model, config.optimizer, mesh),
+        Programs(with_kernel(config, mesh), config.optimizer, mesh),
     )
     with contextlib.closing(
         Evaluator(config, programs, layout, revisions, follow_run(config)[0] if holds_out else None)

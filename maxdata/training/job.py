@@ -19,6 +19,7 @@ from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
 from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
+from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState, weight_names
@@ -67,7 +68,7 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
     feed = Feed(config, mesh, start)
     resources.callback(feed.close)
 
-    programs = Programs(config.model, config.optimizer, mesh)
+    programs = Programs(with_kernel(config, mesh), config.optimizer, mesh)
     _describe(config, feed.layout, programs, folder)
     for source in start.corpus.sources if start.corpus else ():
         megabytes, formats = sum(file.size for file in source.files) / 1e6, ", ".join(source.recipe.formats)

@@ -25,9 +25,9 @@ _CHECKED_LENGTH = 1024
 def with_kernel(config: Config, mesh: Mesh, can_run: bool = True) -> ModelConfig:
     """The model, with the kernel that it will use. Without `can_run`, the kernel is only compiled."""
     asked, device = config.model.attention, mesh.local_devices[0] if can_run else mesh.devices.flat[0]
-    kernel = asked
+    kernel: str = asked
     if asked in ("autoselected", "flash"):
-        kernel = _FUSED.get(device.platform, kernels.REFERENCE if asked == "autoselected" else kernels.SPLASH)  # type: ignore[assignment]
+        kernel = _FUSED.get(device.platform, kernels.REFERENCE if asked == "autoselected" else kernels.SPLASH)
     if kernel != kernels.REFERENCE:
         problem = _problem(kernel, config.model, config.data.max_target_length, device, can_run)
         problem = next(filter(None, cluster.exchange("the kernel check", problem)), None)
@@ -37,7 +37,7 @@ def with_kernel(config: Config, mesh: Mesh, can_run: bool = True) -> ModelConfig
             )
         if problem:
             logger.warning(f"Using dot_product attention, which needs far more memory: {NAMES[kernel]} {problem}.")
-            kernel = kernels.REFERENCE  # type: ignore[assignment]
+            kernel = kernels.REFERENCE
         elif can_run:
             logger.info(f"Using {NAMES[kernel]}, which matches the reference on this {device.device_kind}.")
     return config.model.model_copy(update={"attention": kernel})
@@ -83,7 +83,7 @@ def _problem(kernel: str, model: ModelConfig, length: int, device: Any, can_run:
 
 def _output_and_gradients(kernel: str, arrays: list[jax.Array], segments: jax.Array, window: int) -> list[jax.Array]:
     *inputs, cotangent = arrays
-    output, pull_back = jax.vjp(lambda *qkv: kernels.KERNELS[kernel](*qkv, segments, window), *inputs)  # type: ignore[call-arg]
+    output, pull_back = jax.vjp(lambda *qkv: kernels.KERNELS[kernel](*qkv, segments, window), *inputs)
     return [output, *pull_back(cotangent)]
 
 

@@ -1,0 +1,64 @@
+"""Compile the training step for a TPU pod on this machine, and report its memory, FLOPs and collectives.
+
+It needs maxdata[tpu] and compile_topology, such as v5e-256, but no TPU and no data.
+It exits 2 if the step is too large.
+"""
+
+import argparse
+import json
+from typing import Any
+
+from maxdata.commands.arguments import add_config_arguments, path_and_overrides
+from maxdata.config import load_config
+from maxdata.config.checks import check_length
+from maxdata.distributed.topologies import find_pod
+from maxdata.errors import ConfigError
+
+STDOUT_IS_DATA = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(*path_and_overrides(arguments), needs_data=False)
+    check_length(config)
+    find_pod(config.mesh.compile_topology)
+    from maxdata.training.sizing import size_step
+
+    report = size_step(config)
+    print(json.dumps(report) if arguments.json else as_text(report), flush=True)
+    if not report["fits"]:
+        advice = "".join(f"\n  {settings}" for settings in report["settings_to_try"])
+        raise ConfigError(f"The step does not fit {report['topology']}. Try one or more of:{advice}")
+    return 0
+
+
+def as_text(report: dict[str, Any]) -> str:
+    mesh = " ".join(f"{axis}={size}" for axis, size in report["mesh"].items())
+    used, limit = report["memory_bytes"], report["memory_limit_bytes"]
+    lines = {
+        "Pod": f"{report['slices']} x {report['topology']}, {report['devices']} devices: {mesh}",
+        "Model": f"{report['parameters']:,} parameters, attention={report['attention']}",
+        "Step": f"{report['rows_per_step']:,} rows in {report['microbatches']} microbatch(es), "
+        f"{report['tokens_per_step']:,} tokens",
+        "FLOPs per step": f"{report['flops_per_step']:.4g}, or {report['seconds_per_step_at_peak']:.3g} s at the peak",
+        "Memory per device": f"{_size(used)} of {_size(limit)} ({used / limit:.0%})"
+        if used
+        else f"over {_size(limit)}",
+        "  weights, optimizer": f"{_size(report['state_bytes'])}, of {_size(report['whole_state_bytes'])} in all",
+    }
+    if "collectives" in report:
+        lines |= {"  temporaries": _size(report["temporary_bytes"]), "  program": _size(report["program_bytes"])}
+        lines["Collectives"] = "per device and step" if report["collectives"] else "none"
+        for kind, total in report["collectives"].items():
+            lines[f"  {kind}"] = f"{_size(total['bytes'])} in {total['count']:,}"
+    else:
+        lines["Compiler"] = report["compiler_message"]
+    return "\n".join(f"{name:<22}{text}" for name, text in lines.items())
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.2f} MiB"

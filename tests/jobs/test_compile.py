@@ -1,0 +1,65 @@
+"""The real TPU compiler, in a process without a network where the system allows one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from helpers import TESTS, maxdata, run
+from maxdata import ConfigError
+from maxdata.commands.compile import as_text
+from maxdata.distributed.topologies import find_pod
+
+LIBTPU = os.environ.get("MAXDATA_LIBTPU", str(TESTS.parent / ".libtpu"))
+MODEL = ["base_emb_dim=512", "base_num_query_heads=4", "base_num_kv_heads=2", "head_dim=128", "base_mlp_dim=1024"]
+MODEL += ["base_num_decoder_layers=3", "vocab_size=1024", "max_target_length=256", "grain_train_files="]
+
+
+def compile_step(*overrides, status=0):
+    isolated = ["unshare", "-rn"] if subprocess.run("unshare -rn true", shell=True).returncode == 0 else []
+    environment = os.environ | {"PYTHONPATH": f"{LIBTPU}:{os.environ.get('PYTHONPATH', '')}", "XLA_FLAGS": ""}
+    argv = [*isolated, sys.executable, "-m", "maxdata", "compile", "base.yml", *MODEL, *overrides, "--json"]
+    process = run(argv, status, env=environment)
+    return json.loads(process.stdout), process.stderr
+
+
+@pytest.mark.slow
+def test_the_step_compiles_for_a_pod_with_splash_attention_and_a_sharded_state():
+    report, _ = compile_step("compile_topology=v5e-8", "per_device_batch_size=1")
+    assert (report["fits"], report["attention"], report["devices"]) == (True, "flash", 8)
+    matrices = 3 * (512 * 128 * 12 + 3 * 512 * 1024)
+    assert report["parameters"] == matrices + 2 * 512 * 1024 + 7 * 512
+    assert report["whole_state_bytes"] == 12 * report["parameters"] + 4
+    # What the compiled program takes in on one device: an eighth of weights and moments, and a row.
+    assert report["argument_bytes"] == pytest.approx(report["whole_state_bytes"] / 8, rel=0.02)
+    assert report["argument_bytes"] < report["memory_bytes"] < report["memory_limit_bytes"]
+    assert report["flops_per_step"] == 8 * 256 * 6 * (matrices + 512 * 1024 + 3 * 256 * 512)
+    # Each layer's weights are gathered in bfloat16 for the forward pass, and again for the backward one.
+    assert 2 * 2 * matrices * 0.8 < report["collectives"]["all-gather"]["bytes"] < 3 * 2 * report["parameters"]
+    assert "of 15.75 GiB" in as_text(report)
+
+
+@pytest.mark.slow
+def test_a_step_that_does_not_fit_is_told_with_settings_to_try():
+    report, told = compile_step("compile_topology=v5e-1", "per_device_batch_size=16384", status=2)
+    assert not report["fits"] and report["memory_bytes"] > report["memory_limit_bytes"]
+    assert "does not fit v5e-1" in told and "remat_policy=full" in told
+    assert "gradient_accumulation_steps=2 per_device_batch_size=8192" in report["settings_to_try"]
+    assert "Compiler" in as_text(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("v5e-256", (16, 16)), ("v6e-8", (2, 4)), ("v4-64", (2, 4, 4)), ("v5p-512", (4, 8, 8)), ("v5p-2816", (4, 8, 44))],
+)
+def test_a_pods_name_gives_its_shape(name, shape):
+    assert find_pod(name)[1] == shape
+
+
+def test_a_pod_that_does_not_exist_is_refused(capsys):
+    with pytest.raises(ConfigError, match="near it are 64, 128, 256"):
+        find_pod("v5e-200")
+    maxdata("compile", "base.yml", status=2)
+    assert "such as v5e-256" in capsys.readouterr().err
