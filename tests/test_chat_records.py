@@ -13,7 +13,7 @@ import pytest
 from binary_files import mds_shard, write_mds_shards, write_tfrecord
 from chats import chat_config, read_chats, turns, write_rows
 from helpers import TESTS, accounts, read_documents, tf_example, write_arrayrecord
-from maxdata import ConfigError, DataError
+from maxdata import DataError
 from maxdata.data.formats import ReadOptions
 from maxdata.data.formats.columns import find_columns
 
@@ -94,8 +94,21 @@ def test_columns_that_do_not_fit_are_told():
     write_rows("a.jsonl", [{"talk": turns("q", "a")}])
     with pytest.raises(DataError, match="for chats, set use_sft=true"):
         read_documents("a.jsonl", "train_data_columns=talk")
-    with pytest.raises(ConfigError, match="train_data_columns names one column of messages, or two"):
-        read_chats("a.jsonl", "train_data_columns=[a,b,c]")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_naming_columns_loses_nothing_that_the_answer_depends_on(format):
+    path = write(format, [{"instruction": "i", "input": "x", "output": "a", "system": "s"}])
+    for columns in ("text", "[instruction,output]", "[instruction,input,output]"):
+        assert read_chats(path, f"train_data_columns={columns}") == ["^s:s;u:i\n\nx;a:<a$>"]
+
+
+def test_what_would_be_trained_otherwise_than_meant_draws_a_notice(caplog):
+    only_last = "{% for m in messages if m.role != 'system' %}{{ m.content + eos_token }}{% endfor %}"
+    read_chats(write_rows("a.jsonl", [{"messages": turns("q", "a")}]), f"chat_template={only_last}")
+    assert "leaves the system message out" in caplog.text
+    read_chats(write_rows("b.jsonl", [{"text": [65, 66]}]), "tokenize_train_data=false")
+    assert "all of its tokens count in the loss" in caplog.text
 
 
 def test_a_table_decodes_only_columns_that_can_matter():
@@ -119,6 +132,17 @@ def test_shards_of_the_real_mds_writer():
         ({"prompt": json.dumps(turns("q")), "completion": json.dumps(turns("", "a")[1:])}, QA),
         ({"prompt": "q", "completion": '[{"role": "x"}]'}, '^u:q;a:<[{"role": "x"}]$>'),
         ({"prompt": None, "completion": None, "question": "q", "answer": "a"}, QA),
+        ({"context": "c", "question": "q", "answer": 4}, "^u:q\n\nc;a:<4$>"),
+        ({"prompt": "q x", "input": "x", "response": "a"}, "^u:q x;a:<a$>"),
+        ({"instruction": "i", "question": "q", "output": "a"}, "^u:i\n\nq;a:<a$>"),
+        ({"system_prompt": "s", "question": "q", "response": "a"}, "^s:s;u:q;a:<a$>"),
+        ({"instruction": "r", "output": "b", "history": [["q", "a"]]}, "^u:q;a:a$u:r;a:<b$>"),
+        ({"instruction": '[{"from": "Paris"}]', "output": "a"}, '^u:[{"from": "Paris"}];a:<a$>'),
+        ({"prompt": '[{"role": "user"}] Who?', "completion": "a"}, '^u:[{"role": "user"}] Who?;a:<a$>'),
+        (
+            {"messages": [*turns("q"), {"role": "assistant", "function_call": {"arguments": '{"x": 1}'}}]},
+            '^u:q;a:<[{"type": "function", "function": {"arguments": {"x": 1}}}]$>',
+        ),
     ],
 )
 def test_further_forms(row, shown):
@@ -144,7 +168,7 @@ def test_a_transform_may_make_chats():
         ({"messages": []}, "no_answer", "no assistant turn"),
         ({"prompt": turns("q", "a"), "completion": turns("r")}, "no_answer", "'completion' has no assistant turn"),
         ({"instruction": "q", "output": " ", "text": "t"}, "empty_answer", "only empty answers"),
-        ({"question": "q", "answer": 42}, "wrong_type", "'answer' holds 42, not text"),
+        ({"question": "q", "answer": True}, "wrong_type", "'answer' holds True, not text"),
         ({"prompt": "q", "response": None}, "wrong_type", "null in response"),
         ({"messages": {"role": "user"}}, "wrong_type", "not a list"),
         ({"messages": ["q", "a"]}, "wrong_type", "not a message with role and content"),

@@ -121,7 +121,7 @@ def test_texts_and_ids_give_the_same_rows_as_without_use_sft(caplog):
         plain, tuned = (read_rows(chat_config(files, *common, *own, f"use_sft={on}")) for on in (False, True))
         assert len(plain["inputs"]) > 2
         assert_same(tuned, plain)
-    assert not caplog.records
+    assert caplog.messages == ["ids.jsonl holds ids, which mark no answers, so all of its tokens count in the loss."]
     assert "use_sft" not in open_corpus(ids_config("ids.jsonl", "use_sft=true").data).sources[0].recipe.identity()
 
 

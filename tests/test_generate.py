@@ -67,13 +67,11 @@ def test_learned_positions_bound_prompt_and_answer(reference, capsys):
 def test_a_file_of_examples_serves_as_prompts():
     question, answer = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
     rows = [{"messages": [question, answer]}, {"prompt": "p", "completion": "c"}, {"instruction": "i", "input": "x"}]
+    rows += [{"system": "s", "Question": "q"}, {"prompt": "a\ud83d"}]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    assert [prompt.content for prompt in read_prompts(str(Path("rows.jsonl").absolute()))] == [
-        [question],
-        "p",
-        "i\n\nx",
-    ]
-    with pytest.raises(DataError, match=r"odd\.jsonl, .*line 1.*none of the fields"):
+    contents = [prompt.content for prompt in read_prompts(str(Path("rows.jsonl").absolute()))]
+    assert contents == [[question], "p", "i\n\nx", [{"role": "system", "content": "s"}, question], "a\ufffd"]
+    with pytest.raises(DataError, match=r"odd\.jsonl, .*line 1.*only for .'other'"):
         read_prompts(str(write_jsonl("odd.jsonl", ["a"], "other").absolute()))
 
 

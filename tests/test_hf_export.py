@@ -95,6 +95,7 @@ def test_export_replaces_a_model_only_if_asked_and_never_its_own_base(reference,
     make_model(reference, "llama2")
     make_model(reference, "qwen3", "out", shard_size="20KB")
     Path("out/README.md").write_text("mine")
+    Path("out/model_best.safetensors").write_text("mine too")
     for arguments, message in (
         (["--to=out"], "add --overwrite"),
         (["--to=model", "--overwrite"], "that the run builds on"),
@@ -105,7 +106,7 @@ def test_export_replaces_a_model_only_if_asked_and_never_its_own_base(reference,
         maxdata("export", "load_hf_model=model", *arguments, status=2)
         assert message in capsys.readouterr().err
     maxdata("export", "load_hf_model=model", "--to=out", "--overwrite", "--dtype=bfloat16")
-    assert [path.name for path in Path("out").glob("model*")] == ["model.safetensors"]
+    assert sorted(path.name for path in Path("out").glob("model*")) == ["model.safetensors", "model_best.safetensors"]
     assert Path("out/README.md").read_text() == "mine"
     assert Path("out/model.safetensors").stat().st_mode == Path("out/README.md").stat().st_mode
     exact, rounded = (np.load(reference("models.logits", name, IDS[:40])) for name in ("model", "out"))

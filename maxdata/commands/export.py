@@ -14,7 +14,11 @@ from maxdata.storage import is_url
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--to", required=True, metavar="FOLDER")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's weight_dtype")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: the run's weight_dtype; with LoRA, float32",
+    )
     parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, for PEFT")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that the folder holds")
 

@@ -1,19 +1,22 @@
 """What a run's own config.yml adds to a later command."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from maxdata.config.layers import Settings, read_file, text_of
+from maxdata.config.layers import Setting, Settings, read_file, text_of
 from maxdata.config.model_files import model_location
 from maxdata.config.paths import absolute, find_input
 from maxdata.config.schema import KEYS, DataConfig, ModelConfig
+from maxdata.config.values import canonical
 from maxdata.errors import DataError
 from maxdata.storage import Location, locate
 
 # The rest is about where the run lay and how it trained, not about its model.
 _KEPT = {*ModelConfig.model_fields, *DataConfig.model_fields, "per_device_batch_size", "eval_per_device_batch_size"}
 _KEPT -= {"data_cache_dir", "data_cache_max_bytes"}
+_EVALUATION_KEYS = {key for key in _KEPT if "eval" in key.split("_")}
 
 
 class WeightsPlace(NamedTuple):
@@ -42,17 +45,29 @@ def same_model(settings: Settings, saved: Settings) -> Settings:
 def find_trained(settings: Settings) -> tuple[WeightsPlace, Settings]:
     """The run's newest weights, unless the settings name others than those from which it started."""
     folder, is_named = _run_folder(settings), bool(text_of(settings, "run_name"))
-    saved, path = _read(folder), str(folder)
-    given = text_of(settings, "load_parameters_path")
+    saved, given = _read(folder), text_of(settings, "load_parameters_path")
     given = given and find_input("load_parameters_path", settings["load_parameters_path"].folder, given)
-    if given and given != text_of(saved, "load_parameters_path"):
+    if given and _within_runs(given) != _within_runs(text_of(saved, "load_parameters_path")):
         place = locate(given)
         above = (place, place.parent, place.parent.parent, place.parent.parent.parent)
-        saved, path = next(filter(None, map(_read, above)), {}), given
-    elif not saved or (text_of(settings, "load_hf_model") and not is_named and not same_model(settings, saved)):
-        saved, path = {}, ""
-    chosen = {key for key, setting in settings.items() if "eval" in key and not setting.is_shipped}
-    return WeightsPlace(path, is_named), {key: saved[key] for key in (saved.keys() & _KEPT) - chosen}
+        return WeightsPlace(given, is_named), _kept(next(filter(None, map(_read, above)), {}), settings)
+    is_of_another_model = text_of(settings, "load_hf_model") and not same_model(settings, saved)
+    if not _has_checkpoints(folder) or (is_of_another_model and not is_named):
+        return WeightsPlace("", is_named), {}
+    return WeightsPlace(str(folder), is_named), _kept(saved, settings)
+
+
+def _within_runs(checkpoint: str) -> str:
+    """From its run's name on, which a move leaves alone."""
+    return re.sub(r".*?([^/]+(/checkpoints(/\d+(/items)?)?)?)$", r"\1", checkpoint)
+
+
+def _kept(saved: Settings, settings: Settings) -> Settings:
+    left_out = {key for key in _EVALUATION_KEYS & settings.keys() if not settings[key].is_shipped}
+    if not canonical(text_of(saved, "use_sft")):  # Any model may be evaluated on chats.
+        left_out |= {"use_sft", "sft_train_on_completion_only"}
+    of_the_model = {"tokenizer_path": Setting("", "the run", Path.cwd())} if saved else {}
+    return of_the_model | {key: saved[key] for key in (saved.keys() & _KEPT) - left_out}
 
 
 def _run_folder(settings: Settings) -> Location:
@@ -64,11 +79,15 @@ def _run_folder(settings: Settings) -> Location:
     return locate(base) / Path(name or "default").as_posix()
 
 
-def _read(folder: Location) -> Settings:
-    """Empty unless the folder is a run that has saved something."""
+def _has_checkpoints(folder: Location) -> bool:
     try:
         checkpoints = folder / "checkpoints"
-        has_saved = checkpoints.is_dir() and any(step.name.isdecimal() for step in checkpoints.iterdir())
-        return read_file(folder / "config.yml", Path.cwd()) if has_saved and (folder / "config.yml").exists() else {}
+        return checkpoints.is_dir() and any(step.name.isdecimal() for step in checkpoints.iterdir())
     except OSError as error:
         raise DataError(f"Cannot read {folder}: {error.strerror}. Check base_output_directory.") from None
+
+
+def _read(folder: Location) -> Settings:
+    """Empty unless the folder is a run that has saved something."""
+    config = folder / "config.yml"
+    return read_file(config, Path.cwd()) if _has_checkpoints(folder) and config.exists() else {}

@@ -62,6 +62,13 @@ class Renderer:
             spans.append((start + first, last))
         return spans
 
+    def drops_system_message(self) -> bool:
+        """Some write it only into a chat's last turn, and then only if that is the user's."""
+        try:
+            return "Be brief." not in self.render([{"role": "system", "content": "Be brief."}, *_SAMPLE], None)
+        except ChatError:
+            return False
+
     def _find_turns(self, messages: Messages, tools: list[Any] | None, text: str) -> list[Span]:
         answers = [number for number, message in enumerate(messages) if message.get("role") == "assistant"]
         for in_loop in (True, False):  # Some templates pick their messages by index.

@@ -66,6 +66,9 @@ class ChatTemplate:
         renderer, messages, tools = self._prepare(messages, tools)
         return self._encode_and_count(renderer.render(messages, tools, prompts=True), [])[0]
 
+    def drops_system_message(self) -> bool:
+        return self._renderer.drops_system_message()
+
     def _prepare(self, messages: Messages, tools: list[Any] | None) -> tuple[Renderer, Messages, list[Any] | None]:
         messages = [_as_transformers_passes_it(message) for message in messages]
         if not self._tokenizer.special_tokens_in_text:
@@ -127,6 +130,8 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
         ) from None
     if not template.end_of_turn:
         logger.warning(f"{origin} ends an answer with no special token of this tokenizer, so generating will not stop.")
+    if config.use_sft and template.drops_system_message():
+        logger.warning(f"{origin} leaves the system message out of a finished chat. To keep it, set chat_template.")
     return template
 
 

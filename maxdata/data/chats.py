@@ -9,7 +9,7 @@ from typing import Any
 
 from maxdata.data.extraction import Chat, Extractor, Unusable, as_text, excerpt, unusable
 from maxdata.data.formats import IdsInPlace
-from maxdata.data.formats.chat_fields import CONTEXT, SETTING, SHAPES, TEXT, chat_columns, shapes_among
+from maxdata.data.formats.chat_fields import CONTEXT, LISTS, SHAPES, TEXT, chat_columns, shapes_among
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 
 Message = dict[str, Any]
@@ -22,7 +22,7 @@ _NAMES_OF_ROLES = {
     "tool": ("tool", "function", "function_response", "observation", "ipython"),
 }
 _ROLES = {name: role for role, names in _NAMES_OF_ROLES.items() for name in names}
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](\w*).*""", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +44,11 @@ class ChatExtractor(Extractor):
             if names != TEXT and "text" not in present:
                 raise unusable(None, f"has null in {', '.join(n for n in names if n not in present)}", "wrong_type")
             return self._text(record)
-        used = dict(fields)
-        setting = {name: present[name] for name in SETTING if name not in used and _is_filled(present.get(name))}
-        return _chat(fields, setting)
+        return _chat(fields, {name: value for name, value in present.items() if name not in dict(fields)})
 
 
 def _is_filled(value: Any) -> bool:
-    return len(value) > 0 if isinstance(value, Sized) else value is not None
+    return len(value) > 0 if isinstance(value, Sized) else value is not None and value == value  # Not NaN.
 
 
 def _recognise(record: Mapping[str, Any]) -> list[Field]:
@@ -62,35 +60,56 @@ def _recognise(record: Mapping[str, Any]) -> list[Field]:
     shape = max(shapes_among(record), key=filled, default=())
     if not shape or (not filled(shape) and "text" in record):
         return []
-    fields = [(name, record[name]) for name in shape]
-    return [("instruction", instruction_of(record)), fields[1]] if shape[0] == "instruction" else fields
+    return [(name, record[name]) for name in shape]
 
 
-def instruction_of(record: Mapping[str, Any]) -> str:
-    parts = [as_text(name, record[name]) for name in ("instruction", *CONTEXT) if _is_filled(record.get(name))]
-    return "\n\n".join(filter(str.strip, parts))
+def opening(field: Field, others: Mapping[str, Any]) -> list[Message]:
+    """The turns up to an answer: any earlier ones, and the prompt with the fields that it depends on."""
+    earlier = []
+    for pair in as_list("history", others["history"]) if _is_filled(others.get("history")) else ():
+        is_pair = isinstance(pair, list) and len(pair) == 2
+        turns = [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}] if is_pair else [pair]
+        earlier += as_messages("history", turns)
+    if holds_messages(*field):
+        return earlier + as_messages(*field)
+    parts = [_words(*field)]
+    for text in (_words(name, others[name]) for name in CONTEXT if _is_filled(others.get(name))):
+        parts += [text] if field[0] == "instruction" or text not in parts[0] else []  # A prompt may have it already.
+    return [*earlier, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
 
 
-def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
+def with_setting(messages: list[Message], others: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
+    """The messages behind any system message of the record's, and its tools."""
+    name = next((name for name in ("system", "system_prompt") if _is_filled(others.get(name))), None)
+    if name and [message["role"] for message in messages[:1]] != ["system"]:
+        messages = [{"role": "system", "content": as_text(name, others[name])}, *messages]
+    return messages, as_list("tools", others["tools"]) if _is_filled(others.get("tools")) else []
+
+
+def _words(column: str, value: Any) -> str:
+    """A number may be an answer."""
+    return str(value) if type(value) in (int, float) and _is_filled(value) else as_text(column, value)
+
+
+def _chat(fields: list[Field], others: Mapping[str, Any]) -> Chat:
     prompt: list[Message] = []
     if len(fields) == 1:
         completion = as_messages(*fields[0])
     else:
+        *asked, told = fields
+        joined = "\n\n".join(_words(*field) for field in asked if _is_filled(field[1])) if asked[1:] else asked[0][1]
+        prompt = opening((asked[0][0], joined), others)
         # The answer to a plain prompt is text, even if it reads like messages.
-        is_listed = holds_messages(*fields[0])
-        has_turns = isinstance(fields[1][1], list) or (is_listed and holds_messages(*fields[1]))
-        prompt = as_messages(*fields[0]) if is_listed else [{"role": "user", "content": as_text(*fields[0])}]
-        completion = as_messages(*fields[1]) if has_turns else [{"role": "assistant", "content": as_text(*fields[1])}]
+        has_turns = isinstance(told[1], list) or (holds_messages(*asked[0]) and holds_messages(*told))
+        completion = as_messages(*told) if has_turns else [{"role": "assistant", "content": _words(*told)}]
     answers = [message for message in completion if message["role"] == "assistant"]
     if not answers:
         raise unusable(fields[-1][0], "has no assistant turn, so there is nothing to learn from it", "no_answer")
     if not any(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
         raise unusable(fields[-1][0], "has only empty answers, so there is nothing to learn from it", "empty_answer")
-    if "system" in setting and (prompt or completion)[0]["role"] != "system":
-        prompt.insert(0, {"role": "system", "content": as_text("system", setting["system"])})
-    tools = as_list("tools", setting["tools"]) if "tools" in setting else []
+    messages, tools = with_setting(prompt + completion, others)
     try:
-        text = json.dumps([prompt + completion, tools, len(answers)], ensure_ascii=False, default=str)
+        text = json.dumps([messages, tools, len(answers)], ensure_ascii=False, default=str)
     except (RecursionError, TypeError, ValueError) as error:
         raise unusable(None, f"has fields that JSON cannot hold ({error})", "wrong_type") from None
     if len(text) > MAX_RECORD_BYTES:
@@ -99,8 +118,9 @@ def _chat(fields: list[Field], setting: Mapping[str, Any]) -> Chat:
 
 
 def holds_messages(column: str, value: Any) -> bool:
-    if isinstance(value, str | bytes):
-        return bool(_MESSAGES_AS_TEXT.match(as_text(column, value)))
+    if isinstance(value, str | bytes):  # A prompt may well start with other JSON.
+        first = _MESSAGES_AS_TEXT.match(as_text(column, value))
+        return column in LISTS or bool(first and first[2].lower() in _ROLES and first[0].strip().endswith("]"))
     return isinstance(value, list) and all(isinstance(item, Mapping) for item in value[:1])
 
 
@@ -121,6 +141,13 @@ def as_messages(column: str, value: Any) -> list[Message]:
     return [_message(f"{column}.{number}", turn) for number, turn in enumerate(as_list(column, value))]
 
 
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI gives them as JSON text, which most templates would encode a second time."""
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+    return call
+
+
 def _message(place: str, turn: Any) -> Message:
     fields = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
     role_key, content_key = ("role", "content") if "role" in fields else ("from", "value")
@@ -131,8 +158,12 @@ def _message(place: str, turn: Any) -> Message:
     if not role:
         reason = f"has the unknown role {excerpt(name)}; use system, user, assistant or tool"
         raise unusable(place, reason, "unknown_role")
-    if not _is_filled(fields.get("tool_calls")):  # Templates ask whether the field is there.
-        fields.pop("tool_calls", None)
+    calls, older = fields.pop("tool_calls", None), fields.pop("function_call", None)
+    if _is_filled(calls) or older:  # Templates ask whether the field is there.
+        calls = (
+            as_list(f"{place}.tool_calls", calls) if _is_filled(calls) else [{"type": "function", "function": older}]
+        )
+        fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
     content = fields.pop(content_key, "" if "tool_calls" in fields else None)
     if isinstance(content, list):
         with contextlib.suppress(KeyError, TypeError):  # Such as an image. The list is then refused as a whole.

@@ -54,8 +54,8 @@ class Cookbook:
         use_sft = self._config.use_sft and not wants_ids
         if use_sft and len(columns) == 2 and columns[1] == "tools":  # They come with any column of messages.
             columns = columns[:1]
-        if use_sft and len(columns) > 2:
-            raise ConfigError(f"With use_sft, {key} names one column of messages, or two: prompt and answer.")
+        if wants_ids and self._config.use_sft and self._config.sft_train_on_completion_only:
+            logger.warning(f"{source.name} holds ids, which mark no answers, so all of its tokens count in the loss.")
         expected = sum(SHAPES, columns) if use_sft and columns == TEXT else columns
         options = ReadOptions(None if transform else columns, key, wants_ids, source.text_split or "file", delimiter)
         options = dataclasses.replace(

@@ -1,18 +1,21 @@
 """Reads the prompts for `maxdata generate`: a line of text each, or records in any format."""
 
 import dataclasses
+import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxdata.config import SourceConfig
 from maxdata.data import chats, plugins
-from maxdata.data.extraction import Unusable, as_text
+from maxdata.data.extraction import Unusable
 from maxdata.data.formats import BadRecord, DamagedFile, Part, ReadOptions, Record
 from maxdata.data.listing import list_files
+from maxdata.data.recipe import repaired
 from maxdata.errors import DataError
 from maxdata.storage import join
 
-_FIELDS = ("messages", "conversations", "prompt", "question", "instruction", "text")
+_FIELDS = ("messages", "conversations", "prompt", "instruction", "question", "text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,16 +61,19 @@ def _prompt(record: Record, place: str) -> Prompt:
         return Prompt(record, place)
     if isinstance(record, BadRecord):
         raise DataError(f"{place}: {record.reason}.")
-    name = next((name for name in _FIELDS if isinstance(record, Mapping) and record.get(name)), None)
-    if not isinstance(record, Mapping) or not name:
-        raise DataError(f"{place}: it has none of the fields {', '.join(_FIELDS)}.")
+    named = record.items() if isinstance(record, Mapping) else ()
+    fields = {str(name).strip().casefold(): value for name, value in named if value is not None and len(str(value))}
+    name = next((name for name in _FIELDS if name in fields), None)
+    if not name:
+        raise DataError(f"{place}: it has a value for none of {', '.join(_FIELDS)}; only for {sorted(fields)}.")
+    value = fields.pop(name)
     try:
-        if not chats.holds_messages(name, record[name]):
-            return Prompt(chats.instruction_of(record) if name == "instruction" else as_text(name, record[name]), place)
-        messages = chats.as_messages(name, record[name])
-        tools = chats.as_list("tools", record["tools"]) if record.get("tools") else None
+        messages, tools = chats.with_setting(chats.opening((name, value), fields), fields)
+        is_text = len(messages) == 1 and not tools and not chats.holds_messages(name, value)
     except Unusable as unusable:
         raise DataError(f"{place}: {unusable.args[0].reason}.") from None
-    return Prompt(
-        messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages, place, tools
-    )
+    messages = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    if not messages:
+        raise DataError(f"{place}: it has no message to answer.")
+    messages, tools = json.loads(repaired(json.dumps([messages, tools], ensure_ascii=False, default=str), Counter()))
+    return Prompt(messages[0]["content"] if is_text else messages, place, tools or None)

@@ -20,6 +20,7 @@ from maxdata.errors import DataError
 
 # In a tally, these are followed by a kind of bad record, and by a file's name.
 BAD_PREFIX, DAMAGED_PREFIX = "bad:", "damaged:"
+_OTHER_SIDE = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Recipe:
             "token_dtype": self.extractor.token_dtype != "int64" and self.extractor.token_dtype,
             "held_out_fraction": self.held_out_fraction,
             "record_transform": self.transform_name,
+            "special_tokens_in_text": self.tokenizer and self.tokenizer.special_tokens_in_text,
             "use_sft": bool(self.template),
             "sft_train_on_completion_only": self.trains_answers_only,
             "chat_template": self.template and self.template.digest,
@@ -92,21 +94,13 @@ class Recipe:
         """Yields the documents of this side. Counts the rest, and notes the first bad record and all damage."""
         for file, record, content in chunk.items:
             if isinstance(content, Chat):
-                text = _repaired(content.text, tally)
-                if not self._is_on_this_side(text):
-                    tally["other_side"] += 1
-                    continue
-                try:
-                    yield file, record, self._encode_chat(*json.loads(text))
-                    continue
-                except ChatError as error:
-                    content = BadRecord(str(error), "refused_by_template")
-                except RecursionError:
-                    content = BadRecord("its fields nest too deeply for a chat template", "wrong_type")
-                except Exception as error:
-                    raise _cannot_tokenize(chunk, error) from None
+                content = self._ids_of_chat(repaired(content.text, tally), chunk)
             if content is None:
                 tally["dropped_records"] += 1
+            elif content is _OTHER_SIDE:
+                tally["other_side"] += 1
+            elif isinstance(content, np.ndarray):
+                yield file, record, content
             elif isinstance(content, BadRecord):
                 faults += [] if tally["bad_records"] else [Fault(file, record, content.reason)]
                 tally.update(["bad_records", BAD_PREFIX + content.kind])
@@ -114,11 +108,22 @@ class Recipe:
                 faults.append(Fault(file, record, content.reason, is_damage=True))
                 tally[DAMAGED_PREFIX + chunk.split[file][0].name] += 1
             else:
-                for document in [_repaired(content, tally)] if isinstance(content, str) else self._separate(content):
+                for document in [repaired(content, tally)] if isinstance(content, str) else self._separate(content):
                     if self._is_on_this_side(document):
                         yield file, record, document
                     else:
                         tally["other_side"] += 1
+
+    def _ids_of_chat(self, text: str, chunk: Chunk) -> Any:
+        """Or a BadRecord, or _OTHER_SIDE."""
+        try:
+            return self._encode_chat(*json.loads(text)) if self._is_on_this_side(text) else _OTHER_SIDE
+        except ChatError as error:
+            return BadRecord(str(error), "refused_by_template")
+        except RecursionError:
+            return BadRecord("its fields nest too deeply for a chat template", "wrong_type")
+        except Exception as error:
+            raise _cannot_tokenize(chunk, error) from None
 
     def _encode_chat(self, messages: list[dict[str, Any]], tools: list[Any], answers: int) -> np.ndarray:
         """Its ids, with the mark on those that are not trained."""
@@ -152,7 +157,7 @@ class Recipe:
         return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") < self.held_out_fraction * 2**64
 
 
-def _repaired(text: str, tally: Counter[str]) -> str:
+def repaired(text: str, tally: Counter[str]) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:

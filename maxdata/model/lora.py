@@ -31,9 +31,11 @@ def adapter_output(config: ModelConfig, adapters: Weights, matrix: Matrix, x: ja
     return None
 
 
-def merged(config: ModelConfig, weights: Weights, adapters: Weights) -> Weights:
+def merged(config: ModelConfig, weights: Weights, adapters: Weights, dtype: str | None = None) -> Weights:
+    """Adapted weights get the type `dtype`. In bfloat16, part of a small change is rounded away."""
     layers = dict(weights["layers"])
     for (name, branch), a, b in _factors(config, adapters):
+        layers[name] = layers[name].astype(dtype or layers[name].dtype)
         part = layers[name].at[... if branch is None else (slice(None), branch)]
         change = jnp.matmul(a, b, precision="highest").reshape(part.get().shape)
         layers[name] = part.set((part.get() + change).astype(layers[name].dtype))

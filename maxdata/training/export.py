@@ -24,7 +24,7 @@ from maxdata.training.trained_model import TrainedModel
 
 # Left from an earlier export, any of these would be loaded together with the new files.
 _MODEL_FILES = re.compile(
-    r"(adapter_)?model.*\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_|generation_|tokenizer_)?config\.json"
     r"|chat_template\.(jinja|json)|tokenizer\.(json|model)|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt"
     r"|additional_chat_templates"
 )
@@ -32,10 +32,10 @@ _MODEL_FILES = re.compile(
 
 def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: bool, overwrites: bool) -> None:
     config = model.config.model
-    if as_adapter and not (model.progress and model.progress.frozen and config.lora_rank):
+    if as_adapter and not config.lora_rank:
         raise ConfigError("--adapter needs a run that was trained with lora_rank. Leave it out to export the weights.")
     _check_target(model, target, overwrites)
-    dtype = dtype or ("float32" if as_adapter else config.weight_dtype)
+    dtype = dtype or ("float32" if config.lora_rank else config.weight_dtype)
     documents = _documents(model, dtype)
     files = _tokenizer_files(model, documents["config.json"]["model_type"])
 
@@ -49,7 +49,11 @@ def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: boo
                 logger.warning(f"The adapter belongs to the weights in {base}. Export those too.")
             write_adapter(config, parameters.adapters, "" if base else config.load_hf_model, folder, dtype)
         else:
-            weights = merge_adapters(config, parameters) if parameters.adapters else parameters.weights
+            weights = (
+                merge_adapters(config, parameters, "bfloat16" if dtype == "bfloat16" else "float32")
+                if parameters.adapters
+                else parameters.weights
+            )
             write_model(config, weights, folder, dtype)
             for name, document in documents.items():
                 write_json(folder / name, document)

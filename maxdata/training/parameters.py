@@ -17,7 +17,7 @@ from maxdata.model.hf_import import import_weights
 from maxdata.model.lora import Weights, merged
 from maxdata.storage import Location, locate
 from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.progress import FrozenWeights, Progress, saved_model
+from maxdata.training.progress import FrozenWeights, Progress, lora_keys, saved_model
 
 
 class Loaded(NamedTuple):
@@ -51,9 +51,9 @@ def frozen_weights(config: Config, checkpoint: Location, mesh: Mesh) -> Weights:
     return weights
 
 
-def merge_adapters(model: ModelConfig, parameters: Parameters) -> Weights:
+def merge_adapters(model: ModelConfig, parameters: Parameters, dtype: str | None = None) -> Weights:
     shardings = jax.tree.map(lambda weight: weight.sharding, parameters.weights)
-    merge = jax.jit(functools.partial(merged, model), out_shardings=shardings, donate_argnums=0)
+    merge = jax.jit(functools.partial(merged, model, dtype=dtype), out_shardings=shardings, donate_argnums=0)
     return dict(cluster.starting_together(merge)(*parameters))
 
 
@@ -61,9 +61,7 @@ def _whole(config: Config, checkpoint: Location | None, mesh: Mesh) -> tuple[Wei
     """With any adapters merged in, and their fingerprint."""
     model, progress = config.model, Progress.read(checkpoint) if checkpoint else None
     if checkpoint and progress and progress.frozen:
-        model = model.model_copy(
-            update=saved_model(progress).model_dump(include={"lora_rank", "lora_alpha", "lora_target_modules"})
-        )
+        model = model.model_copy(update=lora_keys(progress))
         adapters = _restore(model, checkpoint, mesh)
         fingerprint = (progress.frozen.fingerprint + _fingerprint(adapters)) % 2**32  # A merge may round otherwise.
         return merge_adapters(model, Parameters(frozen_weights(config, checkpoint, mesh), adapters)), fingerprint

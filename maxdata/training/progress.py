@@ -1,6 +1,7 @@
 """All that a checkpoint holds besides arrays. docs/storage.md describes the format."""
 
 import dataclasses
+import os
 from typing import Any
 
 from maxdata.config import ModelConfig
@@ -51,11 +52,23 @@ def saved_model(progress: Progress) -> ModelConfig:
     return ModelConfig.model_validate(progress.model)
 
 
-def read_fitting(checkpoint: Location, model: ModelConfig, with_optimizer: bool) -> Progress:
+def lora_keys(progress: Progress) -> dict[str, Any]:
+    return saved_model(progress).model_dump(include={"lora_rank", "lora_alpha", "lora_target_modules"})
+
+
+def read_fitting(checkpoint: Location, model: ModelConfig, with_adapters: bool) -> Progress:
     """Raises ConfigError if the checkpoint's arrays do not fit the model."""
     progress = Progress.read(checkpoint)
+    was, now = (config.load_hf_model for config in (saved_model(progress), model))
+    was, now = (name if os.path.isabs(name) else name.partition("@")[0] for name in (was, now))
+    has_moved = os.path.isabs(was) and not os.path.exists(was)
+    if was and now and was != now and not has_moved and not model.override_model_config:
+        raise ConfigError(
+            f"The checkpoint {checkpoint} was trained from {was}, not from {now}.\n"
+            "Use a new run_name. If the two are the same model, add override_model_config=true."
+        )
     saved, wanted = (
-        config.architecture() | (config.adaptation() if with_optimizer else {})
+        config.architecture() | (config.adaptation() if with_adapters else {})
         for config in (saved_model(progress), model)
     )
     changed = [key for key in wanted if saved[key] != wanted[key]]

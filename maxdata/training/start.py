@@ -52,8 +52,8 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
     corpus, revisions = _open_data(config, origin)
     config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
     if weights_checkpoint:
-        read_fitting(weights_checkpoint, config.model, with_optimizer=False)
-    saved = read_fitting(state_checkpoint, config.model, with_optimizer=True) if state_checkpoint else None
+        read_fitting(weights_checkpoint, config.model, with_adapters=False)
+    saved = read_fitting(state_checkpoint, config.model, with_adapters=True) if state_checkpoint else None
 
     step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
     known_sources = len(position.get("source_rows", ()))

@@ -18,7 +18,7 @@ from maxdata.model.decoder import Parameters
 from maxdata.storage import Location
 from maxdata.training.checkpoint_paths import find_checkpoint
 from maxdata.training.parameters import load_parameters
-from maxdata.training.progress import Progress, read_fitting
+from maxdata.training.progress import Progress, lora_keys, read_fitting
 from maxdata.training.run_folder import RunFolder
 
 
@@ -46,7 +46,9 @@ class TrainedModel:
                 raise ConfigError(f"--step {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}.")
             checkpoint = find_checkpoint("--step", str(checkpoint.parent / str(step)))
         config = config.with_vocab_size(Cookbook(config.data).vocab_size())
-        return cls(config, checkpoint, read_fitting(checkpoint, config.model, with_optimizer=False))
+        if not config.model.lora_rank:
+            config = config.with_model(**lora_keys(Progress.read(checkpoint)))
+        return cls(config, checkpoint, read_fitting(checkpoint, config.model, with_adapters=True))
 
     @property
     def folder(self) -> RunFolder | None:

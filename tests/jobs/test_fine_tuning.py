@@ -11,11 +11,12 @@ import pytest
 from etils import epath
 from safetensors.numpy import load_file, save_file
 
-from helpers import column, command, inspect, maxdata, metrics, run, sentences, train, write_jsonl
-from maxdata import create_mesh
+from helpers import TINY_MODEL, column, command, inspect, maxdata, metrics, run, sentences, train, write_jsonl
+from maxdata import create_mesh, load_config
 from maxdata.config import load_trained_config
 from maxdata.model.hf_export import write_adapter
 from maxdata.model.lora import initial_adapters
+from maxdata.training.parameters import load_parameters
 from maxdata.training.trained_model import TrainedModel
 from pretrained import assert_same_logits, make_model, our_logits
 
@@ -70,6 +71,16 @@ def test_dolly_rows_train_adapters_on_two_hosts_and_then_on_one_as_in_peft(refer
     answer = json.loads(maxdata("generate", "sft.yml", "run_name=a", "--prompt=Say", "--max-new-tokens=9", "--json"))
     assert [answer["ids"]] == column(reference("models.generate", "merged", ["Say"], 9, True), "ids")
 
+    shutil.copytree("model", "twin")
+    for mistake, told in (("lora_alpha=9", "lora_alpha was 4.0"), ("load_hf_model=twin", "was trained from")):
+        maxdata("export", "sft.yml", "run_name=a", mistake, "--adapter", "--to=wrong", status=2)
+        assert told in capsys.readouterr().err
+    Path("other.yml").write_text("tokenizer_path: gpt2")
+    assert load_trained_config("other.yml", "run_name=a")[0].tokenizer_path == str(Path("model").absolute())
+    maxdata("export", "sft.yml", "run_name=a", "weight_dtype=bfloat16", "--to=from_bfloat16")
+    query = load_file("from_bfloat16/model.safetensors")["model.layers.0.self_attn.q_proj.weight"]
+    assert (query != query.astype("bfloat16").astype("f4")).mean() > 0.9
+
     Path("model").rename("moved")
     maxdata("export", "sft.yml", "run_name=a", "load_hf_model=moved", "--to=again")
     assert Path("again/model.safetensors").read_bytes() == Path("merged/model.safetensors").read_bytes()
@@ -93,11 +104,12 @@ def test_a_model_trained_from_scratch_on_any_mesh_exports_and_takes_adapters(ref
     train(*adapted, "lora_rank=2")
     assert "lora_rank was 2 and is now 4" in train(*adapted, "lora_rank=4", "steps=4", status=2).stderr
     shutil.move("out", "moved")
-    model, with_adapters = load_run("base_output_directory=moved", "run_name=lora")
+    model, with_adapters = load_run("base_output_directory=moved", "run_name=lora", "load_parameters_path=moved/run")
     jax.tree.map(np.testing.assert_array_equal, with_adapters.weights, parameters.weights)
     ours = our_logits(model, with_adapters, IDS)
     assert np.abs(ours - our_logits(model, parameters, IDS)).max() > 0.01
     # A run without LoRA that starts from these gets them merged.
-    model, whole = load_run("load_parameters_path=moved/lora/checkpoints/2/items", "lora_rank=0")
+    config = load_config("base.yml", *TINY_MODEL, "vocab_size=258", "logits_via_embedding=true")
+    whole = load_parameters(config, Path("moved/lora/checkpoints/2").absolute(), create_mesh(config)).parameters
     assert not whole.adapters
     np.testing.assert_allclose(our_logits(model, whole, IDS), ours, atol=1e-4)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import TESTS, assert_same_run, command, metrics, run
+from helpers import TESTS, assert_same_run, command, maxdata, metrics, run
 
 pytestmark = pytest.mark.slow
 
@@ -15,6 +15,12 @@ def test_a_run_of_format_version_1_goes_on_as_it_would_have():
     shutil.copytree(TESTS / "samples/run-v1", ".", dirs_exist_ok=True)
     assert "Resuming from" in run(command(["train", "stored.yml", "steps=10"], devices=2)).stdout
     assert_same_run(metrics("out/stored"), list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines())))
+
+
+def test_a_run_of_format_version_1_exports():
+    shutil.copytree(TESTS / "samples/run-v1", ".", dirs_exist_ok=True)
+    assert "checkpoints/3" in maxdata("export", "stored.yml", "--to=model")
+    assert json.loads(Path("model/config.json").read_text())["hidden_size"] == 4
 
 
 def test_a_run_of_format_version_2_goes_on_as_it_would_have():

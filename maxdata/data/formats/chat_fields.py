@@ -2,18 +2,19 @@
 
 from collections.abc import Container
 
+LISTS = ("messages", "conversations")
 # Messages, or a prompt and its answer. Of several that a record has, the first counts.
 SHAPES = (
-    ("messages",),
-    ("conversations",),
+    *((name,) for name in LISTS),
     ("prompt", "completion"),
     ("prompt", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
     ("question", "answer"),
+    ("question", "response"),
 )
-SETTING = ("system", "tools")  # May lie beside any shape.
-CONTEXT = ("input", "context")  # May follow an instruction.
+SETTING = ("system", "system_prompt", "history", "tools")  # May lie beside any shape.
+CONTEXT = ("input", "context", "question")  # May follow the prompt of a shape.
 TEXT = ("text",)
 
 
@@ -25,9 +26,9 @@ def chat_columns(columns: tuple[str, ...], names: Container[str]) -> tuple[str, 
     """Which fields can matter under use_sft, given the configured `columns` and the `names` that a file has."""
     optional: tuple[str, ...]
     if columns != TEXT:
-        needed, optional = list(columns), SETTING if len(columns) == 1 else ()
+        needed, optional = list(columns), SETTING + (CONTEXT if columns in SHAPES and len(columns) > 1 else ())
     elif needed := [field for shape in shapes_among(names) for field in shape]:
-        optional = TEXT + SETTING + (CONTEXT if "instruction" in needed else ())
+        optional = TEXT + SETTING + (CONTEXT if set(needed) - set(LISTS) else ())
     else:
         return columns
     return tuple(dict.fromkeys([*needed, *(field for field in optional if field in names)]))
