@@ -63,7 +63,7 @@ def size_step(config: Config) -> dict[str, Any]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        report, fits = report | _read_refusal(str(error)), False
+        report, fits = report | _read_refusal(str(error), report["state_bytes"]), False
     return report | {"fits": fits, "settings_to_try": [] if fits else _remedies(config, layout, report)}
 
 
@@ -77,12 +77,12 @@ def _measure(compiled: Any) -> dict[str, Any]:
     return {"memory_bytes": sum(parts.values()), **parts, "collectives": count_collectives(compiled.as_text())}
 
 
-def _read_refusal(message: str) -> dict[str, Any]:
+def _read_refusal(message: str, state_bytes: int) -> dict[str, Any]:
     """The compiler gives no program that does not fit, only what it would have taken."""
-    used = re.search(rf"(?:Used|temporaries \() ?{_AMOUNT}", message)
+    used = re.search(rf"temporaries \({_AMOUNT}", message)
     array = re.search(r"Allocation \(size=(\d+)\)", message)
     needed = int(float(used[1]) * _UNITS[used[2]]) if used else array and int(array[1])
-    return {"memory_bytes": needed, "compiler_message": message.strip().splitlines()[0][:500]}
+    return {"memory_bytes": needed and needed + state_bytes, "compiler_message": message.strip().splitlines()[0][:500]}
 
 
 def _remedies(config: Config, layout: BatchLayout, report: dict[str, Any]) -> list[str]:
