@@ -15,7 +15,6 @@ from maxdata.errors import ConfigError, MaxdataError
 from maxdata.log import logger
 from maxdata.processes import join_launcher
 
-_GPUS_BOUND_TO_TASKS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 _BY_HAND = "Set coordinator_address, num_hosts and host_index; or num_hosts=1 for a host on its own."
 
 
@@ -122,7 +121,8 @@ def _own_gpus(tasks: _Tasks) -> list[int] | None:
         return None
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     count = len(visible.split(",") if visible else glob.glob("/dev/nvidia[0-9]*"))
-    is_bound = any("none" not in os.environ.get(name, "none") for name in _GPUS_BOUND_TO_TASKS)
+    binding = os.environ.get("SLURM_GPU_BIND") or os.environ.get("SLURM_TRES_BIND")
+    is_bound = "none" not in binding if binding else "SLURM_GPUS_PER_TASK" in os.environ
     if tasks.count_here <= 1 or is_bound or 0 < count < tasks.count_here:
         return []
     share = count // tasks.count_here or 1

@@ -13,7 +13,7 @@ _OVERLAP_REDUCTIONS = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
     "xla_tpu_data_parallel_opt_different_sized_ops": "true",
 }
-_FUSE_GATHERS = {  # Recent compilers refuse these for v5p.
+_FUSE_GATHERS = {  # Recent compilers refuse these for all but v5e.
     "xla_tpu_enable_async_collective_fusion": "true",
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
@@ -22,7 +22,7 @@ _TPU_OPTIONS = {
     "v4": {"xla_enable_async_all_gather": "true"},
     "v5e": _OVERLAP_GATHERS | _OVERLAP_REDUCTIONS | _FUSE_GATHERS,
     "v5p": _OVERLAP_GATHERS | _OVERLAP_REDUCTIONS,
-    "v6e": _OVERLAP_GATHERS | _OVERLAP_REDUCTIONS | _FUSE_GATHERS | {"xla_tpu_scoped_vmem_limit_kib": "98304"},
+    "v6e": _OVERLAP_GATHERS | _OVERLAP_REDUCTIONS | {"xla_tpu_scoped_vmem_limit_kib": "98304"},
 }
 _GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": "true"}
 _OWN_TPU_FLAG = re.compile(r"--xla_(?!tpu_use_enhanced_launch_barrier|dump_)")  # JAX itself adds the first.

@@ -18,6 +18,7 @@ from maxdata.storage import Location, read_document, write_document
 from maxdata.training.sinks import Sink
 
 _ID_VERSION = 1
+_FINISH_SECONDS = 30  # Without a limit, a service that is down would hold the whole cluster.
 
 
 def check_wandb(config: ObservingConfig) -> None:
@@ -42,7 +43,12 @@ class WeightsAndBiases(Sink):
                 or (run_folder if isinstance(run_folder, Path) else tempfile.gettempdir()),
                 # What it would collect by itself includes the command line, which may hold a token.
                 settings=wandb.Settings(
-                    console="off", x_disable_meta=True, x_disable_machine_info=True, x_disable_stats=True
+                    quiet=True,
+                    finish_timeout=_FINISH_SECONDS,
+                    console="off",
+                    x_disable_meta=True,
+                    x_disable_machine_info=True,
+                    x_disable_stats=True,
                 ),
             )
         except wandb.Error as error:
