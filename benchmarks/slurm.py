@@ -42,7 +42,7 @@ PartitionName=low Nodes=ALL PriorityTier=1 Default=YES GraceTime={grace_seconds}
 PartitionName=high Nodes=ALL PriorityTier=2
 """
 ODD_NAME = 'it\'s $(touch injected) 100%j "b"'
-SETTINGS = (
+SETTINGS = (  # noqa: SIM905
     "base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 max_target_length=32 global_batch_size=8 hardware=cpu "
     "checkpoint_period=100000 learning_rate_schedule_steps=100 base_output_directory=out grain_worker_count=1"
 ).split()

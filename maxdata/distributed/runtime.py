@@ -44,7 +44,7 @@ def find_devices(config: RuntimeConfig) -> list[Any]:
 
 
 def _keep_compiled_programs(config: Config) -> None:
-    folder = config.runtime.jax_cache_dir or jax.config.jax_compilation_cache_dir
+    folder = config.runtime.jax_cache_dir or jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     if folder is None:
         base = config.run.base_output_directory
         if os.path.exists(base) and not os.access(base, os.W_OK):  # Someone else's run can still be evaluated.
