@@ -64,8 +64,12 @@ class WeightsAndBiases(Sink):
                 self._run.log({"step": step, **metrics})
 
     def close(self) -> None:
+        import wandb
+
         with self._never_fatal():
             self._run.finish()
+        with self._never_fatal(), contextlib.suppress(SystemExit):
+            wandb.teardown()  # Left until the exit, this prints a traceback if its process is gone.
 
     @contextlib.contextmanager
     def _never_fatal(self) -> Iterator[None]:
