@@ -130,11 +130,15 @@ def test_the_pods_of_a_jobset_find_each_other(monkeypatch):
 
 
 @pytest.mark.parametrize("devices", [[], ["--gke-tpu=tpu-v6e-slice:4x4:2"]])
-def test_a_jobsets_job_fits_the_kubernetes_schema(devices):
-    kubernetes_validate = pytest.importorskip("kubernetes_validate")
-    spec = job_spec(job([*JOBSET, "--hosts=4", "--devices-per-host=4", *devices]))
-    resource = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": spec}
-    kubernetes_validate.validate(resource, "1.33", strict=True)
+def test_a_jobset_fits_its_schema(devices):
+    """These models are generated from the OpenAPI schemas of JobSet and Kubernetes. They drop what they do not know."""
+    from kubeflow_trainer_api.models import JobsetV1alpha2JobSet as JobSet
+
+    text = job([*JOBSET, "--hosts=4", "--devices-per-host=4", *devices])
+    spec, manifest = job_spec(text), yaml.safe_load(text)
+    assert JobSet.from_dict(manifest).to_dict() == manifest
+    misspelt = yaml.safe_load(text.replace("maxRestarts", "maxRestart"))
+    assert JobSet.from_dict(misspelt).to_dict() != misspelt
     actions = {rule["onExitCodes"]["values"][0]: rule["action"] for rule in spec["podFailurePolicy"]["rules"]}
     assert actions == {2: "FailJob", 143: "Ignore"}
 

@@ -74,6 +74,7 @@ WITHOUT_EFFECT = (
     "log_config",
     "enable_dropout",
     # Other ways to compute the same.
+    "allow_split_physical_axes",
     "fused_mlp",
     "fused_qkv",
     "use_iota_embed",

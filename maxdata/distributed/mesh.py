@@ -45,11 +45,13 @@ def arrange_devices(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     try:
         if len(slices) > 1:
             across = axis_sizes(config, "dcn", len(slices), "slices")
-            return Mesh(mesh_utils.create_hybrid_device_mesh(within, across, devices), MESH_AXES)
+            return Mesh(
+                mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True), MESH_AXES
+            )
         for key, size in config:
             if key.startswith("dcn") and size > 1:
                 logger.warning(f"{key}={size} has no effect, because all devices are in one slice.")
-        return Mesh(mesh_utils.create_device_mesh(within, devices), MESH_AXES)
+        return Mesh(mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True), MESH_AXES)
     except RuntimeError as error:  # How JAX says that a TPU's wiring cannot carry these axes.
         raise ConfigError(f"The mesh {within} does not fit the devices: {error}") from None
 

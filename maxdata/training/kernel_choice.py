@@ -28,7 +28,9 @@ def with_kernel(config: Config, mesh: Mesh, can_run: bool = True) -> ModelConfig
     kernel: str = asked
     heads, shards = config.model.base_num_query_heads, mesh.shape["context"] * mesh.shape["tensor"]
     if mesh.shape["context"] > 1 and heads % shards:
-        logger.warning(f"The context and tensor axes, {shards} devices, do not divide {heads} heads, so they repeat attention.")
+        logger.warning(
+            f"The context and tensor axes, {shards} devices, do not divide {heads} heads, so they repeat attention."
+        )
     if asked in ("autoselected", "flash"):
         kernel = _FUSED.get(device.platform, kernels.REFERENCE if asked == "autoselected" else kernels.SPLASH)
     if kernel != kernels.REFERENCE:
