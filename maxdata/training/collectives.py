@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}$", re.MULTILINE)
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:.+\n)*?)\}(?!\})", re.MULTILINE)
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send"
 _COLLECTIVE = re.compile(rf"%(\S+) = (.*?) ({_KINDS})(-start)?\(")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
