@@ -1,9 +1,14 @@
-"""Lets hosts agree through JAX's coordination service, which involves no device and so never waits for a step."""
+"""Lets hosts agree through JAX's coordination service, which involves no device and so never waits for a step.
+
+Except in `exchange`, a host's requests do not grow with the cluster. Each host must use a topic equally often.
+"""
 
 import collections
 import contextlib
+import dataclasses
 import json
 import os
+import re
 import threading
 import time
 import traceback
@@ -16,12 +21,30 @@ from jax._src import distributed  # JAX has no public name for its key-value cli
 from maxdata.errors import MaxdataError
 from maxdata.log import report_failure
 
-_FAILURE_KEY = "maxdata/failure"
-_FOREVER_MS = 10**12
+NO_COORDINATOR = "Host 0, which coordinates the job, does not answer. It has died, is stuck or is cut off."
+
+_FAILURE_KEY = "failure"
+_FOREVER_SECONDS = 10**9
 _TIDY_UP_SECONDS = 3
+_ROLL_CALL_SECONDS = 10
+_LEAVING_SECONDS = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Activity:
+    """What the main thread is at. All hosts go through the same ones, so the numbers tell who is behind."""
+
+    number: int
+    text: str
+    is_setup: bool
+
+
+activity = Activity(0, "start-up", True)
+meeting_seconds = 1800.0  # How long a host waits for the others, unless a watchdog sees to that.
 
 _rounds: collections.Counter[str] = collections.Counter()
 _last_acts: list[Callable[[], None]] = []
+_before_calls: list[Callable[[], None]] = []
 
 
 class HostsOutOfStep(MaxdataError):
@@ -38,19 +61,91 @@ def host_index() -> int:
     return int(distributed.global_state.process_id)
 
 
-def exchange(topic: str, value: Any = None, timeout_seconds: float = 1800) -> list[Any]:
-    """Every host's JSON value, in the order of jax.process_index(). Each must call this equally often per topic."""
+def host_count() -> int:
+    return int(distributed.global_state.num_processes)
+
+
+def waiting_for(text: str, is_setup: bool = False) -> None:
+    global activity
+    activity = Activity(activity.number + 1, text, is_setup)
+
+
+def post(key: str, value: Any, overwrite: bool = False) -> bool:
+    """False if another host was first, whose value then stands."""
+    try:
+        client().key_value_set(f"maxdata/{key}", json.dumps(value), allow_overwrite=overwrite)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def receive(key: str) -> Any:
+    """Waits until it is posted."""
+    return json.loads(client().blocking_key_value_get(f"maxdata/{key}", _FOREVER_SECONDS * 1000))
+
+
+def peek(key: str) -> Any:
+    """None if it is not posted."""
+    try:
+        return json.loads(client().key_value_try_get(f"maxdata/{key}"))
+    except jax.errors.JaxRuntimeError as error:
+        if "NOT_FOUND" not in str(error):
+            raise
+        return None
+
+
+def collect(folder: str) -> list[Any]:
+    """All that is posted below a key. Its cost grows with the cluster, so leave it to one host."""
+    return [json.loads(text) for _, text in sorted(client().key_value_dir_get(f"maxdata/{folder}/"))]
+
+
+def meet(topic: str, timeout_seconds: float | None = None) -> None:
+    if client() is not None:
+        _wait_for_all(_next_round(topic), timeout_seconds)
+
+
+def first_given(topic: str, value: Any) -> Any:
+    """A meeting after which all hosts have the same one of their JSON values that are not None, if there is any."""
+    if client() is None:
+        return value
+    key = _next_round(topic)
+    if value is not None:
+        post(key, value)
+    _wait_for_all(key)
+    return peek(key)
+
+
+def from_host_0(topic: str, value: Any) -> Any:
+    return first_given(topic, value if jax.process_index() == 0 else None)
+
+
+def exchange(topic: str, value: Any = None, timeout_seconds: float | None = None) -> list[Any]:
+    """Every host's JSON value, in the order of jax.process_index()."""
     if client() is None:
         return [value]
+    previous, folder = f"{topic}/{_rounds[topic]}", _next_round(topic)
+    post(f"{folder}/{jax.process_index():06d}", value)
+    _wait_for_all(folder, timeout_seconds)
+    client().key_value_delete(f"maxdata/{previous}/{jax.process_index():06d}")  # Everyone is past reading it.
+    return collect(folder)
+
+
+def _next_round(topic: str) -> str:
     _rounds[topic] += 1
-    folder, previous = (f"maxdata/{topic}/{round}/" for round in (_rounds[topic], _rounds[topic] - 1))
-    client().key_value_set(f"{folder}{jax.process_index():06d}", json.dumps(value))
+    return f"{topic}/{_rounds[topic]}"
+
+
+def _wait_for_all(key: str, timeout_seconds: float | None = None) -> None:
     try:
-        client().wait_at_barrier(folder, int(timeout_seconds * 1000))
+        client().wait_at_barrier(f"maxdata/{key}", int((timeout_seconds or meeting_seconds) * 1000))
     except jax.errors.JaxRuntimeError as error:
-        raise HostsOutOfStep(f"Not all hosts reached '{topic}': {error}") from None
-    client().key_value_delete(f"{previous}{jax.process_index():06d}")  # Everyone is past reading it.
-    return [json.loads(text) for _, text in sorted(client().key_value_dir_get(folder))]
+        absent = ", ".join(re.findall(r"task:(\d+)", str(error).partition("timed out task names")[2]))
+        topic = key.rpartition("/")[0]
+        raise HostsOutOfStep(
+            f"Host {absent} did not come to {topic}. It has died, is stuck or is cut off."
+            if absent
+            else f"Not all hosts came to {topic}: {error}"
+        ) from None
 
 
 def starting_together(jitted: Any) -> Callable[..., Any]:
@@ -59,12 +154,27 @@ def starting_together(jitted: Any) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         nonlocal compiled
+        purpose = activity
+        for act in _before_calls:
+            act()
         if compiled is None:
+            waiting_for(f"the compiler or another host, before {purpose.text}", is_setup=True)
             compiled = jitted.lower(*arguments).compile()
-            exchange("a first call")
+            meet("a first call")
+        waiting_for(purpose.text, purpose.is_setup)  # Each batch of a long evaluation counts as progress.
         return compiled(*arguments)
 
     return call
+
+
+@contextlib.contextmanager
+def before_each_call(act: Callable[[], None]) -> Iterator[None]:
+    """Of the functions from `starting_together`. Those are moments that all hosts share."""
+    _before_calls.append(act)
+    try:
+        yield
+    finally:
+        _before_calls.remove(act)
 
 
 @contextlib.contextmanager
@@ -78,17 +188,17 @@ def failing_together() -> Iterator[None]:
     watcher.start()
     try:
         yield
-        exchange("the end")
+        meet("the end")
     except MaxdataError as error:
-        _announce([host_index(), error.exit_status, str(error)])
+        post(_FAILURE_KEY, [host_index(), error.exit_status, str(error)])
     except KeyboardInterrupt:
-        _announce([host_index(), 130, "Interrupted."])
+        post(_FAILURE_KEY, [host_index(), 130, "Interrupted."])
     except BrokenPipeError:
-        _announce([host_index(), 141, "The output was closed."])
+        post(_FAILURE_KEY, [host_index(), 141, "The output was closed."])
     except Exception:
-        _announce([host_index(), 1, traceback.format_exc()])
+        post(_FAILURE_KEY, [host_index(), 1, traceback.format_exc()])
     else:
-        _announce(None)
+        post(_FAILURE_KEY, None)
     has_failed_too.set()
     watcher.join()
 
@@ -98,24 +208,61 @@ def before_forced_exit(act: Callable[[], None]) -> None:
     _last_acts.append(act)
 
 
-def _announce(failure: list[Any] | None) -> None:
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # The first announcement stands.
-        client().key_value_set(_FAILURE_KEY, json.dumps(failure))
+def end_job(message: str, status: int) -> None:
+    """Ends all hosts from any thread. With several hosts it needs `failing_together`."""
+    if client() is None:
+        leave(message, status)
+    post(_FAILURE_KEY, [None, status, message])
+
+
+def leave(message: str, status: int, tidily: bool = True) -> None:
+    """Ends this host without a word to the others."""
+    with _exiting(status):
+        _report(message, status)
+        if tidily:
+            _do_last_acts()
 
 
 def _await_failure(has_failed_too: threading.Event) -> None:
-    failure = json.loads(client().blocking_key_value_get(_FAILURE_KEY, _FOREVER_MS))
+    try:
+        failure = receive(_FAILURE_KEY)
+    except jax.errors.JaxRuntimeError:
+        return leave(NO_COORDINATOR, 1)
     if failure is None:
         return
     host, status, message = failure
-    on_its_own = not has_failed_too.wait(_TIDY_UP_SECONDS)
-    try:
-        with contextlib.suppress(OSError):  # Nobody may be reading any more.
-            report_failure(f"Host {host} has stopped: {message}" if on_its_own else message, status)
-        for act in _last_acts if on_its_own else ():
-            with contextlib.suppress(Exception):
-                act()
+    with _exiting(status):
+        on_its_own = host is None or not has_failed_too.wait(_TIDY_UP_SECONDS)
+        _report(f"Host {host} has stopped: {message}" if on_its_own and host is not None else message, status)
+        try:
+            meet("the exit", _ROLL_CALL_SECONDS)  # A broken collective does not say whose fault it is. This does.
+        except HostsOutOfStep as absence:
+            _report(str(absence), 1)
+            _do_last_acts()
+            time.sleep(1 if host_index() == 0 else 0)
+            return
+        if on_its_own:
+            _do_last_acts()
         client().shutdown()  # Waits for all hosts. One that loses its coordinator before that aborts.
         time.sleep(0.2 if host_index() == 0 else 0)
+
+
+@contextlib.contextmanager
+def _exiting(status: int) -> Iterator[None]:
+    """The main thread may be stuck in a collective, and tidying up may get stuck too."""
+    try:
+        threading.Timer(_LEAVING_SECONDS, os._exit, [status]).start()
+        yield
     finally:
-        os._exit(status)  # The main thread may be stuck in a collective.
+        os._exit(status)
+
+
+def _report(message: str, status: int) -> None:
+    with contextlib.suppress(OSError):  # Nobody may be reading any more.
+        report_failure(message, status)
+
+
+def _do_last_acts() -> None:
+    for act in _last_acts:
+        with contextlib.suppress(Exception):
+            act()

@@ -1,13 +1,13 @@
 """Finds complete checkpoints, without importing Orbax."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Location, locate
 
-_COMMIT_FILE = "commit_success.txt"
+COMMIT_FILE = "commit_success.txt"
 
 
 def can_hold_checkpoints(folder: Location) -> bool:
@@ -34,16 +34,30 @@ def find_checkpoint(key: str, given: str) -> Location:
 
 def newest_in(folder: Location) -> Location | None:
     with _looking_in(folder):
-        steps = [step for step in folder.iterdir() if step.name.isdecimal()] if folder.is_dir() else []
-        return next(filter(_is_complete, sorted(steps, key=lambda step: -int(step.name))), None)
+        return next(filter(_is_complete, _newest_first(folder)), None)
+
+
+def newest_written(folder: Location, passed_over: Collection[Location]) -> Location | None:
+    """Whole or damaged. A save in a bucket that was cut short is neither: Orbax clears it away."""
+    with _looking_in(folder):
+        for step in _newest_first(folder):
+            marks = (step / COMMIT_FILE, step / "items" / COMMIT_FILE)
+            if step not in passed_over and (isinstance(step, Path) or any(mark.exists() for mark in marks)):
+                return step
+    return None
+
+
+def _newest_first(folder: Location) -> list[Location]:
+    steps = [step for step in folder.iterdir() if step.name.isdecimal()] if folder.is_dir() else []
+    return sorted(steps, key=lambda step: -int(step.name))
 
 
 def _is_complete(step: Location) -> bool:
     """Orbax writes the commit file last. Only on a disk does the folder have another name until then."""
-    is_committed = (step / _COMMIT_FILE).exists()
+    is_committed = (step / COMMIT_FILE).exists()
     if not is_committed and isinstance(step, Path):  # Orbax would neither clean it up nor save over it.
         raise DataError(
-            f"{step} has no {_COMMIT_FILE}, so it is an unfinished save from a bucket, or an unfinished copy.\n"
+            f"{step} has no {COMMIT_FILE}, so it is an unfinished save from a bucket, or an unfinished copy.\n"
             "Move it out of its folder to use the checkpoint before it."
         )
     return is_committed

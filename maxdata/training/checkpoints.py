@@ -2,25 +2,44 @@
 
 import contextlib
 import logging
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeCheckpointHandler
+from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax has no public way to choose a codec.
 
 from maxdata.config import CheckpointConfig
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.model.lora import Weights
 from maxdata.storage import Location
+from maxdata.training.damage import Damaged, checksum_of, reading_together
 from maxdata.training.optimizer import TrainState
 from maxdata.training.progress import Progress
 
+# How TensorStore, the system and JAX tell of failures that say nothing about a checkpoint's bytes.
+_NOT_DAMAGE = re.compile(
+    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|RESOURCE_EXHAUSTED|INTERNAL"
+    r"|(os_error_code=|OS error |Errno )\W*(?!2\b)\d|http_response_code=\W*(?!404|416)\d|curl_code"
+)
+
+
+class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
+    """By default nothing covers an array's bytes, and a flipped one is restored as a wrong weight."""
+
+    def zarr3_codec(self) -> dict[str, Any]:
+        return {"name": "zstd", "configuration": {"level": 1, "checksum": True}}
+
 
 class Checkpoints:
-    def __init__(self, directory: Location, config: CheckpointConfig) -> None:
-        self._directory = directory
+    def __init__(self, directory: Location, config: CheckpointConfig, confirm_lock: Callable[[], None]) -> None:
+        self._directory, self._confirm_lock = directory, confirm_lock
         self._failure: BaseException | None = None
         self._is_over = threading.Event()  # The latest save, whether it went well or not.
         self._is_over.set()
@@ -31,18 +50,22 @@ class Checkpoints:
             enable_async_checkpointing=config.async_checkpointing,
             cleanup_tmp_directories=True,  # What a killed job left half written.
         )
+        arrays = BasePyTreeCheckpointHandler(use_zarr3=True, compression_spec=_CheckedZstd())
+        handlers = {
+            "items": ocp.PyTreeCheckpointHandler(use_zarr3=True, handler_impl=arrays),
+            "progress": ocp.JsonCheckpointHandler(),
+        }
         with self._telling_failures():
-            self._manager = ocp.CheckpointManager(str(directory), options=options)
+            self._manager = ocp.CheckpointManager(str(directory), options=options, item_handlers=handlers)
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the arrays are off the devices."""
-        step = progress.steps_done - 1
-        items = ocp.args.Composite(
-            items=ocp.args.PyTreeSave(state.stored()), progress=ocp.args.JsonSave(progress.to_document())
-        )
+        step, document = progress.steps_done - 1, progress.to_document()
+        items = ocp.args.Composite(items=ocp.args.PyTreeSave(state.stored()), progress=ocp.args.JsonSave(document))
         self._wait()
+        self._confirm_lock()
         with self._telling_failures():
-            self._manager.save(step, args=items, force=True)
+            self._manager.save(step, args=items, force=True, custom_metadata=checksum_of(document))
         logger.info(f"Saving checkpoint {self._directory / str(step)}")
         self._is_over.clear()
         threading.Thread(target=self._await_save, name="save-watch", daemon=True).start()
@@ -104,12 +127,32 @@ def restore_weights(checkpoint: Location, abstract: Weights) -> Weights:
 def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
     """Each host reads the shards that it needs, in the types and shardings of `abstract`."""
     restore_args = ocp.checkpoint_utils.construct_restore_args(abstract)
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            arguments = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
-            return checkpointer.restore(str(checkpoint / "items"), args=arguments)
-    except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-        raise DataError(
-            f"Cannot restore the checkpoint {checkpoint}: {str(error)[:400]}\n"
-            "If it is damaged, move it out of its folder to resume from the one before."
-        ) from None
+    arguments = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
+    # A Checkpointer would have the other hosts wait for one that has failed.
+    with reading_together(checkpoint), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+        try:
+            restored = handler.restore(epath.Path(str(checkpoint / "items")), args=arguments)
+        except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+            causes = list(_causes(error))
+            text = str(causes[-1]).split(" [source locations")[0][:400]
+            if any(map(_is_passing, causes)):
+                raise DataError(
+                    f"Cannot restore the checkpoint {checkpoint}: {text}\nMend that and run again."
+                ) from None
+            raise Damaged(checkpoint, text) from None
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(restored)):
+            raise Damaged(checkpoint, "items/_METADATA does not list all arrays")
+    return restored
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _is_passing(error: BaseException) -> bool:
+    if isinstance(error, OSError | MemoryError | jax.errors.JaxRuntimeError):
+        return not isinstance(error, FileNotFoundError)
+    is_of_gcsfs = type(error).__module__.startswith(("gcsfs", "aiohttp", "google"))
+    return is_of_gcsfs or bool(_NOT_DAMAGE.search(str(error)))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from collections.abc import Callable
 
 import jax
 from jax.sharding import Mesh
@@ -14,9 +15,14 @@ from maxdata.data.stream import Position
 from maxdata.distributed import cluster
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import joined_mesh
-from maxdata.distributed.preemption import watch_for_preemption
+from maxdata.distributed.preemption import Preemption, take_over_sigterm, watching_for_preemption
+from maxdata.distributed.watchdog import Watchdog
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
+from maxdata.storage import Location
+from maxdata.training.agreement import config_facts, require_same
+from maxdata.training.checkpoint_paths import newest_written
+from maxdata.training.damage import Damaged, set_aside
 from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.loop import Loop
@@ -25,31 +31,63 @@ from maxdata.training.optimizer import TrainState, weight_names
 from maxdata.training.parameters import frozen_weights, load_parameters
 from maxdata.training.progress import Progress
 from maxdata.training.run_folder import RunFolder
+from maxdata.training.run_lock import locked
 from maxdata.training.sinks import open_sinks
 from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
 from maxdata.training.store_check import check_store
 
 
+@dataclasses.dataclass(frozen=True)
+class _Launch:
+    mesh: Mesh
+    folder: RunFolder
+    preemption: Preemption
+    confirm_lock: Callable[[], None]
+    damaged: list[Location]  # The checkpoints that were passed over.
+
+
 def train(config: Config) -> None:
-    with joined_mesh(config) as mesh:
+    take_over_sigterm()
+    folder = RunFolder(config.run.directory)
+    with (
+        contextlib.closing(Watchdog(config.faults)) as watchdog,
+        joined_mesh(config) as mesh,
+        watching_for_preemption() as preemption,
+    ):
+        require_same("their config", config_facts(config), "Start all of them with the same config and keys.")
+        watchdog.start()
         check_store(config)
-        folder = RunFolder(config.run.directory)
-        start = plan_start(config, folder, mesh.size)
-        if start.progress.steps_done >= start.steps:
-            logger.info(f"The run has done {start.progress.steps_done} steps already. A larger steps extends it.")
-            return
-        if has_reached_target(start.progress.eval_loss, config.evaluation):
-            return
-        with contextlib.ExitStack() as resources:
-            loop = _assemble(start.config, mesh, folder, start, resources)
-            try:
-                loop.run(start.steps)
-            except (Preempted, DataError):
-                with contextlib.suppress(DataError):  # The fault that ends the run matters more.
-                    _account(start.corpus, loop.progress, folder)
-                raise
-        _account(start.corpus, loop.progress, folder)
+        with locked(folder.path) as confirm_lock:
+            launch = _Launch(mesh, folder, preemption, confirm_lock, damaged=[])
+            while True:
+                try:
+                    return _run(plan_start(config, folder, mesh.size, launch.damaged), launch)
+                except Damaged as damage:
+                    if damage.checkpoint != newest_written(folder.checkpoints, launch.damaged):
+                        raise  # It was asked for by name.
+                    logger.warning(f"{str(damage).splitlines()[0]}\nFalling back to the checkpoint before it.")
+                    launch.damaged.append(damage.checkpoint)
+
+
+def _run(start: Start, launch: _Launch) -> None:
+    config, progress = start.config, start.progress
+    if progress.steps_done >= start.steps or has_reached_target(progress.eval_loss, config.evaluation):
+        if start.state_checkpoint:  # The run is only done if its last checkpoint is whole.
+            _load_or_create_state(start, Programs(config.model, config.optimizer, launch.mesh), launch.mesh)
+        if progress.steps_done >= start.steps:
+            logger.info(f"The run has done {progress.steps_done} steps already. A larger steps extends it.")
+        return
+    with contextlib.ExitStack() as resources:
+        loop = _assemble(start, launch, resources)
+        resources.callback(cluster.waiting_for, "the last save and records", is_setup=True)
+        try:
+            loop.run(start.steps)
+        except (Preempted, DataError):
+            with contextlib.suppress(DataError):  # The fault that ends the run matters more.
+                _account(start.corpus, loop.progress, launch.folder)
+            raise
+    _account(start.corpus, loop.progress, launch.folder)
 
 
 def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> None:
@@ -62,8 +100,8 @@ def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> No
         folder.record_accounts(progress, accounts)
 
 
-def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resources: contextlib.ExitStack) -> Loop:
-    is_preempted, progress = watch_for_preemption(), start.progress
+def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) -> Loop:
+    config, progress, mesh, folder = start.config, start.progress, launch.mesh, launch.folder
     feed = Feed(config, mesh, start)
     resources.callback(feed.close)
 
@@ -84,11 +122,16 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
         resources.callback(evaluator.close)
     state, progress = _load_or_create_state(start, programs, mesh)
 
+    launch.confirm_lock()
+    if launch.damaged:  # Only now that an earlier one has proved to be whole.
+        for checkpoint in launch.damaged if jax.process_index() == 0 else ():
+            logger.warning(f"The damaged checkpoint {checkpoint.name} is kept in {set_aside(checkpoint)}.")
+        cluster.meet("a run folder without damage")
     checkpoints = None
     if config.checkpoint.enable_checkpointing:
         from maxdata.training.checkpoints import Checkpoints  # Orbax is slow to import.
 
-        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
+        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, launch.confirm_lock)
         resources.callback(checkpoints.close)
     sinks = []
     if jax.process_index() == 0:  # Only now, so that a launch that is refused leaves the run's records alone.
@@ -99,7 +142,7 @@ def _assemble(config: Config, mesh: Mesh, folder: RunFolder, start: Start, resou
         cluster.before_forced_exit(sink.flush)
     recorder = Recorder(config, mesh, folder, sinks, progress)
     resources.callback(recorder.close)
-    return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, is_preempted)
+    return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
 
 
 def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:

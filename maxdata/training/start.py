@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-import os
+from collections.abc import Collection
+from pathlib import Path
 
 import jax
 
@@ -20,7 +21,9 @@ from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location
-from maxdata.training.checkpoint_paths import find_checkpoint
+from maxdata.training.agreement import corpus_facts, require_same
+from maxdata.training.checkpoint_paths import COMMIT_FILE, find_checkpoint, newest_written
+from maxdata.training.damage import check_records
 from maxdata.training.progress import Progress, read_fitting
 from maxdata.training.run_folder import RunFolder
 
@@ -41,13 +44,14 @@ class Start:
         return Position.from_state(self.progress.data_position) if self.progress.data_position else None
 
 
-def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
+def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collection[Location] = ()) -> Start:
     """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
-    if len({name for name in cluster.exchange("the model", config.model.load_hf_model) if not os.path.isabs(name)}) > 1:
-        raise ConfigError("The hosts found different commits of load_hf_model. Pin one, as in name@commit.")
-    resumed = _checkpoint_to_resume(config, folder)
+    resumed = _checkpoint_to_resume(config, folder, damaged)
     state_checkpoint = resumed or _given_checkpoint(config, "load_full_state_path")
     weights_checkpoint = None if state_checkpoint else _given_checkpoint(config, "load_parameters_path")
+    if checkpoint := state_checkpoint or weights_checkpoint:
+        require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
+        check_records(checkpoint)
     origin = RunFolder(state_checkpoint.parent.parent) if state_checkpoint else None
     corpus, revisions = _open_data(config, origin)
     config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
@@ -69,14 +73,14 @@ def plan_start(config: Config, folder: RunFolder, devices: int) -> Start:
         history = history.with_weights(position.get("source_rows", []), corpus.weights(), config.data)
         corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
         position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
-    if len(set(cluster.exchange("the data check", f"{data_digest} {history}"))) > 1:
-        raise DataError("The hosts see different files or data settings. Give all of them the same config and corpus.")
+    if cluster.client() is not None:
+        _compare_data(config, corpus, revisions, history)
 
     if jax.process_index() == 0 and not resumed:
         folder.start_afresh(origin, known_sources)
     elif jax.process_index() == 0 and corpus:
         folder.clear_ledgers(range(known_sources, len(corpus.sources)))
-    cluster.exchange("a ready run folder")
+    cluster.meet("a ready run folder")
     if corpus and position:
         with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             stream.check(Position.from_state(position))
@@ -114,8 +118,16 @@ def _open_data(config: Config, origin: RunFolder | None) -> tuple[Corpus | None,
         evaluated = config.data.eval_sources if config.evaluation.eval_interval > 0 else ()
         for source in (*sources_in_use(config.data), *evaluated):
             hub.pin(source.files, revisions)
-    revisions = cluster.exchange("the hub's revisions", revisions)[0]
+    revisions = cluster.from_host_0("the hub's revisions", revisions)
     return open_corpus(config.data, "train", config.run.base_output_directory, revisions), revisions
+
+
+def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, str], history: History) -> None:
+    facts = corpus_facts(corpus) if corpus else {}
+    if corpus and config.evaluation.eval_interval > 0:
+        facts |= corpus_facts(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpus))
+    facts |= {"vocab_size": config.model.vocab_size, "the history of batches and weights": history}
+    require_same("their data", facts, "Give all of them the same files and tokenizer.")
 
 
 def _hold_data(
@@ -135,10 +147,17 @@ def _hold_data(
     return corpus, manifest, moved
 
 
-def _checkpoint_to_resume(config: Config, folder: RunFolder) -> Location | None:
-    newest = folder.newest_checkpoint()
-    if len(set(cluster.exchange("the newest checkpoint", newest and newest.name))) > 1:
-        raise ConfigError(f"The hosts see different checkpoints in {folder.path}. Put it on a disk that they share.")
+def _checkpoint_to_resume(config: Config, folder: RunFolder, damaged: Collection[Location]) -> Location | None:
+    newest = newest_written(folder.checkpoints, damaged)
+    facts = {"the newest checkpoint": newest.name} if newest else {}
+    require_same("their run folder", facts, "Put base_output_directory on a disk that they share.")
+    if not newest and any(
+        (checkpoint / COMMIT_FILE).exists() or isinstance(checkpoint, Path) for checkpoint in damaged
+    ):
+        raise DataError(
+            f"Every checkpoint in {folder.checkpoints} is damaged.\n"
+            "Restore one from a copy, or move them away to start again from step 0."
+        )
     if newest and not config.checkpoint.enable_checkpointing:
         raise ConfigError(
             f"{folder.path} holds checkpoints, and with enable_checkpointing=false its records would be overwritten.\n"

@@ -1,0 +1,167 @@
+"""Kills a run again and again, restarts it on other numbers of hosts, and compares it with an unbroken run.
+
+python benchmarks/fault_drill.py --faults 50 --seed 0
+
+The seed fixes each fault's signal, victim, hosts and moment. What the job is doing just then depends on the machine.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CHECKPOINT_PERIOD = 25
+LOSS_TOLERANCE = 2e-4
+PATIENCE_SECONDS = 600
+SETTINGS = f"""
+    grain_train_files=corpus.jsonl data_split_bytes=20000 shuffle_window_tokens=40000 global_batch_size=8
+    base_emb_dim=16 base_num_query_heads=4 base_num_kv_heads=2 head_dim=4 base_mlp_dim=32 base_num_decoder_layers=2
+    max_target_length=32 dtype=float32 learning_rate=3e-4 learning_rate_schedule_steps=1000000 warmup_steps_fraction=0
+    checkpoint_period={CHECKPOINT_PERIOD} max_num_checkpoints_to_keep=2 base_output_directory=out
+    enable_tensorboard=false hardware=cpu
+""".split()  # noqa: SIM905
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    hosts: int
+    signal: signal.Signals
+    victim: int | None  # None: every host.
+    moment: str  # start-up, step or save.
+    share: float  # How far into it.
+
+
+def plan(count: int, seed: int) -> list[Fault]:
+    """Each kind comes up equally often, also in a short drill."""
+    generator = random.Random(seed)
+
+    def dealt(*kinds: Any) -> list[Any]:
+        return generator.sample([kinds[index % len(kinds)] for index in range(count)], count)
+
+    kinds = dealt(2, 1, 4), dealt(signal.SIGKILL, signal.SIGTERM), dealt("save", "save", "step", "start-up", "step")
+    return [
+        Fault(hosts, number, generator.choice([None, *range(hosts)]), moment, generator.random())
+        for hosts, number, moment in zip(*kinds, strict=True)
+    ]
+
+
+def logged(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def saved(folder: Path) -> int:
+    return max((int(path.name) for path in folder.glob("checkpoints/*") if path.name.isdecimal()), default=-1)
+
+
+def is_saving(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/*tmp*"))
+
+
+@contextlib.contextmanager
+def job(folder: Path, hosts: int, steps: int) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-m", "maxdata", "launch", f"--hosts={hosts}", "--", "train", "base.yml", *SETTINGS]
+    command += [f"run_name={folder.name}", f"steps={steps}"]
+    root = folder.parent.parent
+    with (
+        (root / "launch.log").open("w") as log,
+        subprocess.Popen(command, cwd=root, stdout=log, stderr=log) as launcher,
+    ):
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def require(holds: bool, failure: str, folder: Path) -> None:
+    if not holds:
+        sys.exit(f"{(folder.parent.parent / 'launch.log').read_text()[-4000:]}\nFAILED: {failure}")
+
+
+def inflict(fault: Fault, folder: Path) -> bool:
+    """True if a save was under way."""
+    log, saved_before = folder.parent.parent / "launch.log", saved(folder)
+    with job(folder, fault.hosts, 10**6) as launcher:
+
+        def wait_until(condition: Callable[[], object]) -> None:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while not condition():
+                require(launcher.poll() is None and time.monotonic() < deadline, "the job did not get going", folder)
+                time.sleep(0.005)
+
+        wait_until(lambda: len(psutil.Process(launcher.pid).children()) == fault.hosts)
+        hosts = sorted(psutil.Process(launcher.pid).children(), key=lambda host: host.pid)
+        if fault.moment == "start-up":  # In processor time, of which a host needs about as much to its first step.
+            wait_until(lambda: sum(hosts[0].cpu_times()[:2]) > 8 * fault.share or "completed step" in log.read_text())
+        else:
+            steps = 1 + (2 * CHECKPOINT_PERIOD * fault.share if fault.moment == "step" else 0)
+            wait_until(lambda: log.read_text().count("completed step") >= steps)
+        if fault.moment == "save":
+            wait_until(lambda: is_saving(folder))
+            time.sleep(0.2 * fault.share**2)
+        had_trained, was_saving = "completed step" in log.read_text(), is_saving(folder)
+        for host in hosts if fault.victim is None else [hosts[fault.victim]]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                host.send_signal(fault.signal)
+        hit_a_save = had_trained and was_saving and is_saving(folder)
+        status = launcher.wait(PATIENCE_SECONDS)
+    require(status == 128 + fault.signal or (fault.signal == signal.SIGKILL and status > 0), f"status {status}", folder)
+    require(saved(folder) >= saved_before, "a checkpoint was lost", folder)
+    require("damaged" not in log.read_text(), "the fault before this one left a damaged checkpoint", folder)
+    if fault.signal == signal.SIGTERM and had_trained:
+        require("ended differently" not in log.read_text(), "not all hosts exited 143", folder)
+        require(saved(folder) == logged(folder)[-1]["step"], "the last step was not saved", folder)
+    return hit_a_save
+
+
+def drill(root: Path, count: int, seed: int) -> None:
+    generator = random.Random(seed)
+    words = ["river", "stone", "copper", "window", "quiet", "seven", "orbit", "the", "of"]
+    texts = (f"{index} {' '.join(generator.choices(words, k=generator.randint(1, 20)))}" for index in range(3000))
+    (root / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    broken, unbroken, hits = root / "out/broken", root / "out/unbroken", []
+    for index, fault in enumerate(plan(count, seed), 1):
+        hits += [fault.signal] if (hit := inflict(fault, broken)) else []
+        victim = "all" if fault.victim is None else f"host {fault.victim}"
+        moment = "a save" if hit else "start-up" if fault.moment == "start-up" else "a step"
+        print(
+            f"{index}: {fault.signal.name} to {victim} of {fault.hosts} in {moment}; saved: {saved(broken)}", flush=True
+        )
+    steps = len(logged(broken)) + 10
+    for folder in (broken, unbroken):
+        with job(folder, 1, steps) as launcher:
+            require(launcher.wait(PATIENCE_SECONDS) == 0, f"the {folder.name} run did not finish", folder)
+    actual, expected = logged(broken), logged(unbroken)
+    require([entry["step"] for entry in actual] == list(range(steps)), "steps are missing or repeated", broken)
+    digests = [[entry["data/batch_digest"] for entry in entries] for entries in (actual, expected)]
+    require(digests[0] == digests[1] and len(set(digests[0])) == steps, "the batches differ", broken)
+    loss, expected_loss = actual[-1]["learning/loss"], expected[-1]["learning/loss"]
+    require(math.isclose(loss, expected_loss, rel_tol=LOSS_TOLERANCE), f"loss {loss}, not {expected_loss}", broken)
+    print(
+        f"Passed: {count} faults, of which {hits.count(signal.SIGKILL)} SIGKILL and {hits.count(signal.SIGTERM)} "
+        f"SIGTERM hit a save. {steps} steps, each batch once; final loss {loss:.7f}, unbroken {expected_loss:.7f}."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiling would take most of the time.
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{directory}/jax_cache")
+        drill(Path(directory), arguments.faults, arguments.seed)

@@ -1,0 +1,120 @@
+"""Keeps a second job out of a run folder. Host 0 holds the lock, and a job that is killed leaves none behind."""
+
+import contextlib
+import errno
+import fcntl
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+
+from maxdata.distributed import cluster
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.storage import Location, RemotePath, writing
+from maxdata.storage.retries import retrying
+
+_DYING_SECONDS = 3  # For the job before, if it has only just been killed.
+_RENEWAL_SECONDS, _LEASE_SECONDS = 2.0, 10.0
+
+
+@contextlib.contextmanager
+def locked(folder: Location) -> Iterator[Callable[[], None]]:
+    """Gives a function that returns only if this job still holds the folder."""
+    with contextlib.ExitStack() as held:
+        confirm: Callable[[], None] = lambda: None  # noqa: E731
+        if jax.process_index() == 0 and isinstance(folder, Path):
+            held.enter_context(_file_lock(folder / ".lock"))
+        elif jax.process_index() == 0 and isinstance(folder, RemotePath) and folder.url.startswith("gs://"):
+            confirm = held.enter_context(contextlib.closing(Lease(folder / ".lock"))).renew
+        cluster.meet("a locked run folder")
+        yield confirm
+
+
+def _in_use(folder: Location) -> ConfigError:
+    return ConfigError(f"Another job is running in {folder}.\nWait for it or end it, or choose another run_name.")
+
+
+@contextlib.contextmanager
+def _file_lock(path: Path) -> Iterator[None]:
+    """The kernel frees it with the process. The file stays, since two jobs could otherwise lock two files."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab")
+    with file:
+        deadline = time.monotonic() + _DYING_SECONDS
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    logger.warning(f"Cannot lock {path}: {error.strerror}. Never start two jobs in this run folder.")
+                elif time.monotonic() > deadline:
+                    raise _in_use(path.parent) from None
+                else:
+                    time.sleep(0.1)
+                    continue
+            break
+        yield
+
+
+class Lease:
+    """An object that its holder keeps rewriting. Each write names the generation that it replaces, so one job wins."""
+
+    def __init__(self, path: RemotePath) -> None:
+        self._path, self._token = path, f"{socket.gethostname()} {uuid.uuid4().hex}".encode()
+        self._is_over, self._writing = threading.Event(), threading.Lock()
+        with writing(path):
+            found = self._generation()
+            if found:
+                logger.info(f"Waiting up to {_LEASE_SECONDS:g} s to see whether the job that wrote {path} still runs.")
+            deadline = time.monotonic() + _LEASE_SECONDS
+            while found and (now := self._generation()) == found and time.monotonic() < deadline:
+                time.sleep(_RENEWAL_SECONDS / 4)
+            if (found and now not in (found, 0)) or not self._replace(found and now):
+                raise _in_use(path.parent)
+        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+
+    def renew(self) -> None:
+        with self._writing, writing(self._path):
+            if self._is_over.is_set():
+                return
+            generation = self._generation()
+            if (generation and not self._is_ours()) or not self._replace(generation):
+                message = f"Another job has taken over {self._path.parent} while this one was suspended or cut off."
+                cluster.leave(message, 1, tidily=False)
+
+    def close(self) -> None:
+        with self._writing, contextlib.suppress(OSError):  # It expires by itself.
+            self._is_over.set()
+            if self._is_ours():
+                self._path.unlink()
+
+    def _keep(self) -> None:
+        while not self._is_over.wait(_RENEWAL_SECONDS):
+            with contextlib.suppress(Exception):  # An outage. The renewal before the next save decides.
+                self.renew()
+
+    def _generation(self) -> int:
+        try:
+            return int(self._path.describe().stamp)
+        except FileNotFoundError:
+            return 0
+
+    def _is_ours(self) -> bool:
+        return self._path.read_bytes() == self._token
+
+    def _replace(self, generation: int) -> bool:
+        from gcsfs.retry import GenerationMismatchError
+
+        def attempt() -> bool:
+            with contextlib.suppress(FileExistsError, GenerationMismatchError):
+                self._path._request("pipe_file", self._token, if_generation_match=generation)
+                return True
+            return False
+
+        return retrying(self._path.url, attempt) or self._is_ours()  # An attempt may have lost only its answer.
