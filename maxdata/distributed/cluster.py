@@ -139,7 +139,7 @@ def _wait_for_all(key: str, timeout_seconds: float | None = None) -> None:
     try:
         client().wait_at_barrier(f"maxdata/{key}", int((timeout_seconds or meeting_seconds) * 1000))
     except jax.errors.JaxRuntimeError as error:
-        absent = ", ".join(re.findall(r"task:(\d+)", str(error).partition("timed out task names")[2]))
+        absent = ", ".join(re.findall(r"(?m)(?:^|task:)(\d+)$", str(error).partition("timed out task names")[2]))
         topic = key.rpartition("/")[0]
         raise HostsOutOfStep(
             f"Host {absent} did not come to {topic}. It has died, is stuck or is cut off."

@@ -1,8 +1,10 @@
 """Saves and restores with Orbax. Checkpoint N holds the state after step N, as in MaxText."""
 
 import contextlib
+import inspect
 import logging
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +17,7 @@ from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePy
 from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax has no public way to choose a codec.
 
 from maxdata.config import CheckpointConfig
+from maxdata.distributed import cluster
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.model.lora import Weights
@@ -49,6 +52,7 @@ class Checkpoints:
             max_to_keep=config.max_num_checkpoints_to_keep,
             enable_async_checkpointing=config.async_checkpointing,
             cleanup_tmp_directories=True,  # What a killed job left half written.
+            async_options=ocp.AsyncOptions(timeout_secs=int(cluster.meeting_seconds)),  # The watchdog has the say.
         )
         arrays = BasePyTreeCheckpointHandler(use_zarr3=True, compression_spec=_CheckedZstd())
         handlers = {
@@ -131,8 +135,10 @@ def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
     # A Checkpointer would have the other hosts wait for one that has failed.
     with reading_together(checkpoint), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         try:
+            ocp.metadata.get_step_metadata(str(checkpoint))  # A CheckpointManager would stumble over it later.
             restored = handler.restore(epath.Path(str(checkpoint / "items")), args=arguments)
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+            sys.unraisablehook = _ignore_abandoned_reads
             causes = list(_causes(error))
             text = str(causes[-1]).split(" [source locations")[0][:400]
             if any(map(_is_passing, causes)):
@@ -143,6 +149,12 @@ def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
         if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(restored)):
             raise Damaged(checkpoint, "items/_METADATA does not list all arrays")
     return restored
+
+
+def _ignore_abandoned_reads(unraisable: Any) -> None:
+    """Each read that was still under way would print a traceback."""
+    if not inspect.iscoroutine(unraisable.object) and "Event loop is closed" not in str(unraisable.exc_value):
+        sys.__unraisablehook__(unraisable)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -84,8 +84,8 @@ class Lease:
             if self._is_over.is_set():
                 return
             generation = self._generation()
-            if (generation and not self._is_ours()) or not self._replace(generation):
-                message = f"Another job has taken over {self._path.parent} while this one was suspended or cut off."
+            if not (generation and self._is_ours() and self._replace(generation)):
+                message = f"Another job has taken over {self._path}, or someone has deleted it."
                 cluster.leave(message, 1, tidily=False)
 
     def close(self) -> None:

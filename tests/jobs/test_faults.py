@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from helpers import (
+    TESTS,
     assert_same_run,
     column,
     metrics,
@@ -148,3 +149,9 @@ def test_a_bad_record_late_in_the_evaluation_files_saves_first():
     write_jsonl("a.jsonl", sentences(50))
     assert "held_out.jsonl, record 200" in train(*settings, status=2).stderr
     assert saved_steps() == [0, 5]
+
+
+def test_j2_a_run_that_is_killed_and_preempted_in_its_saves_ends_like_an_unbroken_one():
+    drill = run([sys.executable, TESTS.parent / "benchmarks/fault_drill.py", "--faults=2", "--seed=2"])
+    assert re.search("SIGKILL to host . of 2", drill.stdout)
+    assert "Passed: 2 faults" in drill.stdout

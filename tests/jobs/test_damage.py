@@ -1,0 +1,172 @@
+"""Damaged checkpoints, full disks and second jobs."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from gcs_emulator import emulated_gcs
+from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences, train, train_command, write_jsonl
+from maxdata import load_config
+from maxdata.distributed import cluster
+from maxdata.errors import ConfigError, DataError
+from maxdata.storage import locate, publish
+from maxdata.training import run_lock
+from maxdata.training.checkpoint_paths import newest_written
+from maxdata.training.checkpoints import Checkpoints, restore_weights
+from maxdata.training.damage import Damaged, check_records, set_aside
+from maxdata.training.progress import Progress
+
+WEIGHTS = {"matrix": np.random.default_rng(0).random((64, 64), "float32")}
+
+
+def largest_file(folder):
+    return max((path for path in Path(folder).rglob("d/*")), key=lambda path: path.stat().st_size)
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def replace(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    state = types.SimpleNamespace(stored=lambda: {"params": jax.device_put(WEIGHTS)})
+    with contextlib.closing(Checkpoints(tmp_path, load_config("base.yml").checkpoint, lambda: None)) as checkpoints:
+        checkpoints.save(state, Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5"))
+    np.testing.assert_equal(read(tmp_path / "5"), WEIGHTS)
+    return tmp_path / "5"
+
+
+def read(checkpoint):
+    check_records(checkpoint)
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    abstract = {"matrix": jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding)}
+    return jax.device_get(restore_weights(checkpoint, abstract))
+
+
+DAMAGE = {
+    "flipped array": lambda step: flip(largest_file(step)),
+    "cut array": lambda step: largest_file(step).write_bytes(largest_file(step).read_bytes()[:5000]),
+    "missing array": lambda step: largest_file(step).unlink(),
+    "renamed array": lambda step: replace(step / "items/_METADATA", "matrix", "matriy"),
+    "missing progress": lambda step: (step / "progress/metadata").unlink(),
+    "empty progress": lambda step: (step / "progress/metadata").write_text(""),
+    "wrong step": lambda step: replace(step / "progress/metadata", '"steps_done": 6', '"steps_done": 7'),
+    "wrong key of Orbax": lambda step: replace(step / "_CHECKPOINT_METADATA", "item_handlers", "item_hindlers"),
+    "missing marker": lambda step: (step / "commit_success.txt").unlink(),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_noticed(checkpoint, kind):
+    DAMAGE[kind](checkpoint)
+    with pytest.raises(Damaged):
+        read(checkpoint)
+
+
+@pytest.mark.parametrize("find", [largest_file, lambda step: step / "progress/metadata"])
+def test_an_error_of_the_system_is_not_damage(checkpoint, find):
+    path = find(checkpoint)
+    path.unlink()
+    path.symlink_to(path)
+    with pytest.raises(DataError, match="symbolic links") as caught:
+        read(checkpoint)
+    assert not isinstance(caught.value, Damaged)
+
+
+@pytest.mark.slow
+def test_all_hosts_fall_back_past_damaged_checkpoints_which_are_kept():
+    write_jsonl("a.jsonl", sentences(200))
+    settings = ["grain_train_files=a.jsonl", "global_batch_size=8", "steps=7", "checkpoint_period=2"]
+    settings += ["base_mlp_dim=512", "save_checkpoint_on_start=false"]
+    train(*settings, devices=2)  # In two shards, so that only one host meets the flipped byte.
+    unbroken = metrics()
+    flip(largest_file("out/run/checkpoints/6"))
+    Path("out/run/checkpoints/4/commit_success.txt").unlink()
+    damaged = [contents(f"out/run/checkpoints/{step}") for step in (4, 6)]
+    process = train(*settings, "max_num_checkpoints_to_keep=1", hosts=2)
+    assert "checkpoints/6 is damaged" in process.stderr
+    assert "checkpoints/4 is damaged: commit_success.txt is missing" in process.stderr
+    assert "Traceback" not in process.stderr
+    assert metrics()[:3] == unbroken[:3]
+    assert_same_run(metrics(), unbroken)
+    assert saved_steps() == [6]
+    assert [contents(folder) for folder in sorted(Path("out/run/damaged").iterdir())] == damaged
+
+
+def test_a_damaged_checkpoint_in_a_bucket_is_moved_and_a_half_written_one_is_passed_over():
+    with emulated_gcs() as gcs:
+        folder, files = locate("gs://bucket/run/checkpoints"), {"items/commit_success.txt": b"", "items/d/a": b"a"}
+        for name, content in [*((f"4/{name}", content) for name, content in files.items()), ("6/items/d/a", b"")]:
+            publish(folder / name, content)
+        assert newest_written(folder, []) == folder / "4"
+        with pytest.raises(Damaged, match=r"commit_success\.txt is missing"):
+            check_records(folder / "4")
+        assert gcs.files(set_aside(folder / "4")) == files
+        assert newest_written(folder, []) is None
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_only_checkpoint():
+    Path("out").mkdir()
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*own_mounts, "mount", "-t", "tmpfs", "none", "out"]).returncode:
+        pytest.skip("needs a mount namespace")
+    settings = ["dataset_type=synthetic", "base_emb_dim=512", "steps=9", "checkpoint_period=2"]
+    script = 'mount -t tmpfs -o size=6m none out; "$@"; status=$?; cp -r out/run kept; exit $status'
+    argv = [*own_mounts, "sh", "-c", script, "sh", *train_command(*settings, "max_num_checkpoints_to_keep=1")]
+    assert "No space left" in run(argv, status=2).stderr
+    assert saved_steps("kept") == [0]
+    step = Path("kept/checkpoints/0").absolute()
+    check_records(step)
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    assert restore_weights(step, {"head": jax.ShapeDtypeStruct((512, 258), "float32", sharding=sharding)})["head"].any()
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(run_lock, "_DYING_SECONDS", 0)
+    monkeypatch.setattr(run_lock, "_RENEWAL_SECONDS", 0.05)
+    with emulated_gcs() as gcs:
+        yield gcs
+
+
+@pytest.mark.parametrize("folder", ["out/run", "gs://bucket/run"])
+def test_a_second_job_is_refused_until_the_first_has_ended(folder, short_lease):
+    for _ in range(2):
+        with run_lock.locked(locate(folder)) as confirm:
+            with pytest.raises(ConfigError, match="Another job is running in"), run_lock.locked(locate(folder)):
+                pass
+            confirm()
+    assert short_lease.files("gs://bucket") == {}
+
+
+def test_a_silent_job_loses_its_lease_and_ends_when_it_wakes(short_lease, monkeypatch):
+    monkeypatch.setattr(run_lock, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(run_lock.Lease, "_keep", lambda lease: None)
+    monkeypatch.setattr(cluster, "leave", lambda message, *_, **__: sys.exit(message))
+    folder = locate("gs://bucket/run")
+    with run_lock.locked(folder) as confirm_first, run_lock.locked(folder) as confirm_second:
+        with pytest.raises(SystemExit, match="Another job has taken over"):
+            confirm_first()
+        answers = [True]
+        short_lease.drop_answer = lambda call: call.action == "write" and answers and answers.pop()
+        confirm_second()
+        assert not answers
