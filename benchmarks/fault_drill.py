@@ -32,7 +32,7 @@ SETTINGS = f"""
     max_target_length=32 dtype=float32 learning_rate=3e-4 learning_rate_schedule_steps=1000000 warmup_steps_fraction=0
     checkpoint_period={CHECKPOINT_PERIOD} max_num_checkpoints_to_keep=2 base_output_directory=out
     enable_tensorboard=false hardware=cpu
-""".split()  # noqa: SIM905
+""".split()
 
 
 @dataclasses.dataclass(frozen=True)

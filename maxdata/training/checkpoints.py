@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeCheckpointHandler
 from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax has no public way to choose a codec.
 
