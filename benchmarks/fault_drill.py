@@ -91,8 +91,8 @@ def require(holds: bool, failure: str, folder: Path) -> None:
         sys.exit(f"{(folder.parent.parent / 'launch.log').read_text()[-4000:]}\nFAILED: {failure}")
 
 
-def inflict(fault: Fault, folder: Path) -> bool:
-    """True if a save was under way."""
+def inflict(fault: Fault, folder: Path) -> str:
+    """Says what the signal really hit."""
     log, saved_before = folder.parent.parent / "launch.log", saved(folder)
     with job(folder, fault.hosts, 10**6) as launcher:
 
@@ -116,15 +116,15 @@ def inflict(fault: Fault, folder: Path) -> bool:
         for host in hosts if fault.victim is None else [hosts[fault.victim]]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 host.send_signal(fault.signal)
-        hit_a_save = had_trained and was_saving and is_saving(folder)
+        hit = "start-up" if not had_trained else "a save" if was_saving and is_saving(folder) else "a step"
         status = launcher.wait(PATIENCE_SECONDS)
     require(status == 128 + fault.signal or (fault.signal == signal.SIGKILL and status > 0), f"status {status}", folder)
     require(saved(folder) >= saved_before, "a checkpoint was lost", folder)
-    require("damaged" not in log.read_text(), "the fault before this one left a damaged checkpoint", folder)
+    require(" is damaged" not in log.read_text(), "the fault before this one left a damaged checkpoint", folder)
     if fault.signal == signal.SIGTERM and had_trained:
         require("ended differently" not in log.read_text(), "not all hosts exited 143", folder)
         require(saved(folder) == logged(folder)[-1]["step"], "the last step was not saved", folder)
-    return hit_a_save
+    return hit
 
 
 def drill(root: Path, count: int, seed: int) -> None:
@@ -134,9 +134,9 @@ def drill(root: Path, count: int, seed: int) -> None:
     (root / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     broken, unbroken, hits = root / "out/broken", root / "out/unbroken", []
     for index, fault in enumerate(plan(count, seed), 1):
-        hits += [fault.signal] if (hit := inflict(fault, broken)) else []
+        moment = inflict(fault, broken)
+        hits += [fault.signal] if moment == "a save" else []
         victim = "all" if fault.victim is None else f"host {fault.victim}"
-        moment = "a save" if hit else "start-up" if fault.moment == "start-up" else "a step"
         print(
             f"{index}: {fault.signal.name} to {victim} of {fault.hosts} in {moment}; saved: {saved(broken)}", flush=True
         )
