@@ -134,7 +134,7 @@ def test_the_survey_cuts_windows_where_later_epochs_would(documents, monkeypatch
     rows = np.concatenate([window["block_rows"] for window in ledger])
     by_split = rows[np.argsort(windows.splits_in_slots(0, len(rows), len(rows), 0, corpus.config))]
     cut = windows.cut_epoch(0, by_split, by_split, corpus.config)
-    assert [window.block_rows for window in cut] == [window["block_rows"] for window in ledger]
+    assert [window.block_rows.tolist() for window in cut] == [window["block_rows"] for window in ledger]
     assert len(cut[0].block_rows) < len(cut[4].block_rows)
 
 

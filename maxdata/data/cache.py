@@ -5,6 +5,7 @@ import dataclasses
 import resource
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from maxdata.config import DataConfig
@@ -36,6 +37,7 @@ class BlockCache:
     def __init__(self, config: DataConfig, turns: Turns, threads: int) -> None:
         self.is_remote = is_url(config.data_cache_dir)
         self._turns = turns
+        self._patience = _LEAST_PATIENCE_SECONDS * (_REMOTE_PATIENCE_FACTOR if self.is_remote else 1)
         self._cap = Cap(config, turns.count)
         self._pool = ThreadPoolExecutor(threads, "block-builder")
         self._opening_pool = ThreadPoolExecutor(_OPENING_THREADS, "block-opener")
@@ -58,10 +60,15 @@ class BlockCache:
         if self.is_remote or order.chunk_bytes or not order.exists():
             self._builds[order.path] = self._builder(order).submit(order)
 
-    def start_opening(self, order: Order) -> None:
-        """In a store, where each takes two round trips."""
-        if self.is_remote and order.path not in self._open and order.path not in self._openings:
-            self._openings[order.path] = self._opening_pool.submit(_open_after, self._builds.get(order.path), order)
+    def is_building(self, order: Order) -> bool:
+        return order.path in self._builds and not self._builds[order.path].done()
+
+    def start_opening(self, order: Order, asks_again: bool = False) -> None:
+        """In a store, where each takes two round trips. `asks_again` for a block that was found missing."""
+        if self.is_remote and order.path not in self._open:
+            earlier = self._openings.get(order.path)
+            if not earlier or (asks_again and earlier.done() and not earlier.result()):
+                self._openings[order.path] = self._opening_pool.submit(_open_after, self._builds.get(order.path), order)
 
     def is_there(self, order: Order, waits: bool = True) -> bool:
         """Unless it `waits`, a store is asked in the background, and a later call has the answer."""
@@ -80,15 +87,13 @@ class BlockCache:
         if order.path in self._builds:
             self._alone = self._builds[order.path].result()  # Finding it built shows that the others are back.
             return True
-        patience = _LEAST_PATIENCE_SECONDS * (_REMOTE_PATIENCE_FACTOR if self.is_remote else 1)
-        pause, started = _REMOTE_POLL_SECONDS if self.is_remote else _POLL_SECONDS, time.monotonic()
-        while not self.is_there(order):
-            is_overdue = time.monotonic() - started > patience + 3 * self._builder(order).slowest_seconds
-            if self._alone or is_overdue or self._closed.wait(pause):
-                self._alone = True
-                return False
-        self._alone = False
-        return True
+        builder = self._builder(order)
+        self._alone = not self._wait(lambda: self.is_there(order), lambda: self._patience + 3 * builder.slowest_seconds)
+        return not self._alone
+
+    def wait_for_survey(self, has_come: Callable[[], bool], extra_seconds: float) -> None:
+        """Less long than for a block, since the surveyor may be waiting for one of ours that we did not foresee."""
+        self._wait(has_come, lambda: self._patience / 2 + extra_seconds)
 
     def get(self, order: Order) -> Block:
         if order.path in self._open:
@@ -118,6 +123,13 @@ class BlockCache:
         self._closed.set()
         for pool in (self._pool, self._opening_pool):
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _wait(self, has_come: Callable[[], bool], patience: Callable[[], float]) -> bool:
+        pause, started = _REMOTE_POLL_SECONDS if self.is_remote else _POLL_SECONDS, time.monotonic()
+        while not has_come():
+            if self._alone or time.monotonic() - started > patience() or self._closed.wait(pause):
+                return False
+        return True
 
     def _keep(self, order: Order, block: Block) -> Block:
         self._open[order.path] = block

@@ -78,7 +78,10 @@ class Corpus:
     def ledger_of(self, index: int) -> Location:
         if self.ledger_directory:
             return self.ledger_directory / str(index)
-        # Unlike a run's ledger, one in the cache must not outlive an edit or a change in what counts as an error.
+        return locate(self.config.data_cache_dir) / "ledgers" / self.cache_key_of(index)
+
+    def cache_key_of(self, index: int) -> str:
+        """Unlike a run's ledger, windows in the cache must not outlive an edit or a change in what is an error."""
         source, config = self.sources[index], self.config
         identity = [
             [blocks.VERSION, self.role, self.settings_of(source), source.recipe.code_digest],
@@ -91,7 +94,7 @@ class Corpus:
                 ),
             ],
         ]
-        return locate(config.data_cache_dir) / "ledgers" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
 def open_corpus(

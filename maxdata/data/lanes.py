@@ -17,6 +17,7 @@ from maxdata.data.splits import Splits
 
 LANES = 32
 _PERMUTED_AT_ONCE = 256
+_FIT_A_CORE = 2**13  # Slots whose arithmetic stays in its cache.
 
 
 class Lane(NamedTuple):
@@ -48,13 +49,15 @@ class Lanes:
             yield lane
 
     def _fill(self) -> None:
-        count, config = len(self._splits), self._config
+        count = len(self._splits)
         while len(self.waiting) < self._width and self.opened < count:
-            run, place = divmod(self.opened, _PERMUTED_AT_ONCE)
-            is_shuffled = config.enable_data_shuffling
-            split = _permuted_run(run, count, config.data_shuffle_seed)[place] if is_shuffled else self.opened
-            self.waiting.append(Lane(self.opened, split))
+            self.waiting.append(Lane(self.opened, split_in_turn(self.opened, count, self._config)))
             self.opened += 1
+
+
+def split_in_turn(turn: int, split_count: int, config: DataConfig) -> int:
+    run, place = divmod(turn, _PERMUTED_AT_ONCE)
+    return _permuted_run(run, split_count, config.data_shuffle_seed)[place] if config.enable_data_shuffling else turn
 
 
 def splits_in_slots(start: int, stop: int, split_count: int, epoch: int, config: DataConfig) -> np.ndarray:
@@ -63,7 +66,8 @@ def splits_in_slots(start: int, stop: int, split_count: int, epoch: int, config:
 
 
 def _permuted(slots: np.ndarray, count: int, epoch: int, seed: int) -> np.ndarray:
-    return spread(slots, count, derive_key(seed, "splits", epoch))
+    key = derive_key(seed, "splits", epoch)
+    return np.concatenate([spread(some, count, key) for some in np.array_split(slots, len(slots) // _FIT_A_CORE + 1)])
 
 
 @functools.lru_cache(maxsize=64)

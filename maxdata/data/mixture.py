@@ -47,6 +47,15 @@ class Mixture:
                 heapq.heappush(ticks, (time + 2 * self._periods[source], source))
         return sources
 
+    def between(self, before: Sequence[int], after: Sequence[int]) -> list[int]:
+        """The sources of the rows that lead from some counts to later ones. For a batch, it beats `following`."""
+        sources = len(self._periods)
+        ticks: list[int] = []  # With the source in the last place.
+        for source, (period, start, stop) in enumerate(zip(self._periods, before, after, strict=True)):
+            unit = period * sources
+            ticks += range((2 * start + 1) * unit + source, (2 * stop + 1) * unit, 2 * unit)
+        return [tick % sources for tick in sorted(ticks)]
+
     def _ticks(self, time: int, limits: Limits) -> list[int]:
         ticks = ((time + period) // (2 * period) for period in self._periods)
         return [count if limit is None else min(count, limit) for count, limit in zip(ticks, limits, strict=True)]
@@ -89,8 +98,8 @@ class StagedMixture:
                 break
             left = [None if (limit := limits[source]) is None else limit - counts[source] for source in sources]
             given = mixture.counts(max(min(start, end) - before, 0), left)
-            following = mixture.following(given, min(stop, end) - max(start, before), left)
+            until = given if start == stop else mixture.counts(max(min(stop, end) - before, 0), left)
             for place, source in enumerate(sources):
-                counts[source] += given[place] + following.count(place)
-            found += [sources[place] for place in following]
+                counts[source] += until[place]
+            found += [sources[place] for place in mixture.between(given, until)]
         return counts, found

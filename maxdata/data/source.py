@@ -10,6 +10,7 @@ from maxdata.config import DataConfig, SourceConfig
 from maxdata.data.blocks import Block, Piece
 from maxdata.data.faults import explain_emptiness
 from maxdata.data.lanes import Lane, splits_in_slots
+from maxdata.data.shared_survey import SharedSurvey
 from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.survey import Survey
 from maxdata.data.windows import Ledger, Window, cut_epoch
@@ -40,14 +41,17 @@ class Row:
 
 
 class Source:
-    def __init__(self, settings: SourceConfig, blocks: SourceBlocks, ledger: Ledger, config: DataConfig) -> None:
+    def __init__(
+        self, settings: SourceConfig, blocks: SourceBlocks, ledger: Ledger, config: DataConfig, shared_key: str | None
+    ) -> None:
+        """Hosts that give the same `shared_key` share their surveys."""
         self.settings, self.blocks = settings, blocks
-        self._ledger, self._config = ledger, config
+        self._ledger, self._config, self._shared_key = ledger, config, shared_key
         self.epoch_rows: int | None = None  # Known once the first epoch has been surveyed to its end.
         self._survey: Survey | None = None
         self._look_ahead_from: int | None = None
         self._later_windows: dict[int, list[Window]] = {}  # Of the latest two epochs.
-        self._block_table: np.ndarray | None = None
+        self._block_table: list[np.ndarray] | None = None
         self._window: Window | None = None
         self._window_blocks: list[int] = []
         self._restoring: tuple[tuple[int, int] | None, list[int]] = None, []  # A window, and the next one's blocks.
@@ -90,7 +94,7 @@ class Source:
             count = min(stop - start, window.end_row - row)
             blocks, rows = window.locate(row, row + count, self._config)
             located += [
-                Row(self, self._window_blocks[block], epoch, window.checksums[block], index)
+                Row(self, self._window_blocks[block], epoch, window.checksums.item(block), index)
                 for block, index in zip(blocks.tolist(), rows.tolist(), strict=True)
             ]
             start += count
@@ -114,12 +118,13 @@ class Source:
         """For a window that the ledger knows, but that the cache may have lost. Hosts take turns here too."""
         if self._restoring[0] != (window.epoch, window.index):
             following = self._known_window_after(window)
-            self._restoring = (window.epoch, window.index), sorted(self._blocks_of(following) if following else ())
+            blocks = self._blocks_of(following).tolist() if following else []
+            self._restoring = (window.epoch, window.index), sorted(blocks)
             self._restored = 0
         due = self._restoring[1][self._restored : int(share * len(self._restoring[1]))]
         self._restored += len(due)
         for block in due:
-            self.blocks.request(Lane(block % len(self.blocks.splits), block), is_sure=False)
+            self.blocks.request(Lane(block % len(self.blocks.splits), block))
 
     def _known_window_after(self, window: Window) -> Window | None:
         epoch, row = (window.epoch + 1, 0) if window.end_row == self.epoch_rows else (window.epoch, window.end_row)
@@ -147,7 +152,10 @@ class Source:
 
     def _survey_after(self, window: Window | None) -> Survey:
         if self._survey is None or self._survey.index != (window.index + 1 if window else 0):
-            self._survey = Survey(window, self.blocks, self._config)
+            if window and window.end_row and self._shared_key:  # The first shows how many rows a block has.
+                self._survey = SharedSurvey(window, self.blocks, self._config, self._shared_key)
+            else:
+                self._survey = Survey(window, self.blocks, self._config)
         return self._survey
 
     def _later_window(self, epoch: int, row: int) -> Window:
@@ -158,26 +166,29 @@ class Source:
         windows = self._later_windows[epoch]
         return windows[bisect.bisect_right(windows, row, key=lambda window: window.first_row) - 1]
 
-    def _all_blocks(self) -> np.ndarray:
+    def _all_blocks(self) -> list[np.ndarray]:
         """Their numbers, rows and checksums, in the order of the files."""
         if self._block_table is None:
+            self._ledger.load_all()
             windows, count = [self._first_epoch_window(0)], len(self.blocks.splits)
             while not windows[-1].ends_epoch(count):
                 windows.append(self._first_epoch_window(windows[-1].end_row))
-            table = np.hstack([[self._blocks_of(window), window.block_rows, window.checksums] for window in windows])
-            self._block_table = table[:, np.lexsort(np.divmod(table[0], count))]
+            numbers = np.concatenate([self._blocks_of(window) for window in windows])
+            order = np.argsort(numbers % count * (numbers.max() // count + 1) + numbers // count)
+            rows = np.concatenate([window.block_rows for window in windows])[order]
+            self._block_table = [numbers[order], rows, np.concatenate([window.checksums for window in windows])[order]]
         return self._block_table
 
     def _enter(self, window: Window) -> Window:
         if window is not self._window:
-            self._window, self._window_blocks = window, self._blocks_of(window)
+            self._window, self._window_blocks = window, self._blocks_of(window).tolist()
             self.blocks.keep_only([*self._window_blocks, *(self._survey.blocks if self._survey else ())])
         return window
 
-    def _blocks_of(self, window: Window) -> list[int]:
-        if window.epoch:
-            numbers = self._all_blocks()[0]
-            slots = splits_in_slots(window.first_slot, window.end_slot, len(numbers), window.epoch, self._config)
-            return list(numbers[slots].tolist())
-        count = len(self.blocks.splits)
-        return window.blocks or splits_in_slots(window.first_slot, window.end_slot, count, 0, self._config).tolist()
+    def _blocks_of(self, window: Window) -> np.ndarray:
+        if window.blocks is not None:
+            return window.blocks
+        if not window.epoch:
+            return splits_in_slots(window.first_slot, window.end_slot, len(self.blocks.splits), 0, self._config)
+        numbers = self._all_blocks()[0]
+        return numbers[splits_in_slots(window.first_slot, window.end_slot, len(numbers), window.epoch, self._config)]

@@ -31,41 +31,43 @@ class SourceBlocks:
 
     def __init__(self, splits: Splits, recipe: Recipe, cache: BlockCache, config: DataConfig) -> None:
         self.splits, self.recipe = splits, recipe
-        self._cache, self._config = cache, config
+        self.cache, self._config = cache, config
         self._in_use: dict[int, _InUse] = {}
         self.may_lose_blocks = bool(config.data_cache_max_bytes)  # Of those that the ledger knows.
         self.has_chats = False  # Among the blocks used so far.
 
-    def request(self, lane: Lane, is_sure: bool) -> None:
-        """Starts building, if that is this process's turn. Unless it `is_sure`, there may be no such block."""
-        if self._cache.is_my_turn(lane.turn):
-            self._cache.request(self._order(lane.block))
-        if is_sure and self._cache.is_remote:
-            self._cache.start_opening(self._order(lane.block))
+    def request(self, lane: Lane) -> None:
+        """Starts building, if that is this process's turn. A stream may have ended before that block."""
+        if self.cache.is_my_turn(lane.turn):
+            self.cache.request(self._order(lane.block))
+
+    def start_opening(self, block: int, asks_again: bool) -> None:
+        self.cache.start_opening(self._order(block), asks_again)
 
     def restore(self, blocks: Iterable[int], window: Sequence[int]) -> None:
         """Builds all at once those that the cache has lost, and on the way the window's others of the same streams."""
         orders = {block: self._order(block) for block in blocks}
         for order in orders.values():
-            self._cache.start_opening(order)
-        lost = {block for block, order in orders.items() if not self._cache.is_there(order)}
+            self.cache.start_opening(order, asks_again=True)
+        lost = {block for block, order in orders.items() if not self.cache.is_there(order)}
         self.may_lose_blocks |= bool(lost)
         streams = {block % len(self.splits) for block in lost if orders[block].chunk_bytes}
         for block in sorted(
             lost.union(block for block in window if block % len(self.splits) in streams) if lost else ()
         ):
-            self._cache.request(self._order(block))
+            self.cache.request(self._order(block))
 
-    def is_built(self, block: int) -> bool:
-        return self._cache.is_there(self._order(block), waits=False)
+    def is_built(self, block: int, waits_for_store: bool) -> bool:
+        order = self._order(block)
+        return self.cache.is_there(order, waits=waits_for_store and not self.cache.is_building(order))
 
     def wait_for_turn(self, lane: Lane) -> bool:
-        return self._cache.wait_for_turn(self._order(lane.block), lane.turn)
+        return self.cache.wait_for_turn(self._order(lane.block), lane.turn)
 
     def packed(self, number: int, epoch: int, checksum: int | None = None) -> tuple[Block, Plan]:
         """`checksum` is what the ledger says that the block held when it was first used."""
         entry = self._entry(number)
-        block = self._cache.get(entry.order)
+        block = self.cache.get(entry.order)
         if checksum is not None and block.checksum != checksum:
             raise DataError(
                 f"The contents of {name_files(entry.order.split)} no longer give the tokens that this run has used.\n"
@@ -87,7 +89,7 @@ class SourceBlocks:
             try:
                 return [block.read(*piece) for piece in plan.row(row)]
             except DamagedBlock:
-                self._cache.rebuild(self._order(number))
+                self.cache.rebuild(self._order(number))
         raise DataError(f"{self._order(number).path} is damaged again and again. Choose another data_cache_dir.")
 
     def trace_row(self, number: int, epoch: int, checksum: int, row: int) -> list[tuple[str, int]]:
@@ -107,7 +109,7 @@ class SourceBlocks:
 
     def keep_only(self, blocks: Iterable[int]) -> None:
         for number in self._in_use.keys() - set(blocks):
-            self._cache.release(self._in_use.pop(number).order)
+            self.cache.release(self._in_use.pop(number).order)
 
     def _order(self, number: int) -> Order:
         return self._entry(number).order

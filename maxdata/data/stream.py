@@ -10,6 +10,7 @@ from maxdata.data.cache import BlockCache, Turns
 from maxdata.data.corpus import Corpus
 from maxdata.data.gather import Batch, gather
 from maxdata.data.mixture import StagedMixture
+from maxdata.data.shared_survey import LEAST_BUILDERS
 from maxdata.data.source import Row, Source
 from maxdata.data.source_blocks import SourceBlocks
 from maxdata.data.windows import Ledger
@@ -55,12 +56,14 @@ class Stream:
         self._mixture = StagedMixture(corpus.stages)
         self._is_in_use = [any(source.weights) for source in corpus.sources]
         self._reads_by_ranges = self._cache.is_remote or any(is_url(source.root) for source in corpus.sources)
+        shares_surveys = turns is not None and turns.count >= LEAST_BUILDERS and not config.enable_global_shuffle
         self.sources = [
             Source(
                 source.settings,
                 SourceBlocks(source.splits(config), source.recipe, self._cache, corpus.config_of(source)),
                 Ledger(corpus.ledger_of(index), writes_ledger, is_in_cache=corpus.ledger_directory is None),
                 corpus.config_of(source),
+                corpus.cache_key_of(index) if shares_surveys else None,
             )
             for index, source in enumerate(corpus.sources)
         ]

@@ -4,6 +4,8 @@ import collections
 import itertools
 from collections import Counter
 
+import numpy as np
+
 from maxdata.config import DataConfig
 from maxdata.data import faults
 from maxdata.data.blocks import Fault
@@ -15,6 +17,7 @@ from maxdata.errors import DataError
 from maxdata.log import logger
 
 _GUESSED_BYTES_PER_TOKEN = 4
+_OPENED_AHEAD = 32
 _LONGEST_FORECAST = 256  # Blocks. It is made anew whenever a stream ends.
 
 
@@ -38,34 +41,59 @@ class Survey:
         self._checksums: list[int] = []
         self._tally = Counter(previous.tally if previous else {})
         self._first_fault: tuple[int, Fault] | None = None
+        self._has_warned = False
 
     @property
     def blocks(self) -> list[int]:
         return [*self._taken, *(lane.block for lane in self._requested)]
 
-    def advance(self, share: float) -> None:
-        """Has about this share of the window built, and takes in what is ready, without waiting."""
+    def advance(self, share: float, waits_for_store: bool = False) -> None:
+        """Has about this share of the window built, and takes in what is ready. It waits for no builder."""
         self._request(share)
-        while self._is_open() and self._requested and self._blocks.is_built(self._requested[0].block):
+        self._open_ahead(asks_again=True)
+        while self._is_open() and self._requested and self._blocks.is_built(self._requested[0].block, waits_for_store):
             self._take_block()
             self._request(share)
+            self._open_ahead()
 
     def finish(self) -> Window:
         """Bad records are reported only here, so that every host stops at the same step."""
+        self._take_all()
+        if self._first_fault and (why := self._excess()):
+            raise DataError(f"{self._blocks.describe_fault(*self._first_fault)}\n{why}")
+        return self._window()
+
+    def first_fault(self) -> list[str]:
+        return [self._blocks.describe_fault(*self._first_fault)] if self._first_fault else []
+
+    def _take_all(self) -> None:
         while self._is_open():
             self._request(1.0)
+            self._open_ahead()
+            is_late = not self._blocks.is_built(self._requested[0].block, waits_for_store=True)
             if not self._blocks.wait_for_turn(self._requested[0]):
                 self._forget_forecast()
                 self._request(1.0)
             self._take_block()
-        if self._first_fault and (why := self._excess()):
-            raise DataError(f"{self._blocks.describe_fault(*self._first_fault)}\n{why}")
-        streams = (self._taken, self._lanes.opened, list(self._lanes.waiting)) if self._splits.has_streams else ()
-        counts = self._block_rows, self._checksums, self._tally
+            if is_late:  # Those after it may have come too.
+                self._open_ahead(asks_again=True)
+
+    def _window(self) -> Window:
+        lanes, taken = self._lanes, np.array(self._taken)
+        streams = (taken, lanes.opened, list(lanes.waiting)) if self._splits.has_streams else ()
+        counts = np.array(self._block_rows, np.uint32), np.array(self._checksums, np.uint32), self._tally
         return Window(0, self.index, self._first_slot, self._first_row, *counts, *streams)
 
-    def first_fault(self) -> list[str]:
-        return [self._blocks.describe_fault(*self._first_fault)] if self._first_fault else []
+    def _has_news(self) -> bool:
+        """Whether the user is told of a fault in this window."""
+        return self._has_warned or bool(self._first_fault and (self._excess() or not self._first_row + self._rows))
+
+    def _open_ahead(self, asks_again: bool = False) -> None:
+        """Of a stream, only the next block is sure to exist."""
+        if self._blocks.cache.is_remote and self._is_open():
+            for place, lane in enumerate(itertools.islice(self._requested, _OPENED_AHEAD)):
+                if lane.block < len(self._splits) or place < len(self._lanes.waiting):
+                    self._blocks.start_opening(lane.block, asks_again)
 
     def _is_open(self) -> bool:
         """Whether blocks are missing, and no fault has been met that ends the run."""
@@ -78,9 +106,8 @@ class Survey:
         ahead = int(share * self._expected_blocks()) - len(self._taken)
         ahead = min(ahead, _LONGEST_FORECAST if self._splits.has_streams else len(self._splits))
         for lane in itertools.islice(self._forecast, max(ahead - len(self._requested), 0)):
-            is_sure = lane.block < len(self._splits) or len(self._requested) < len(self._lanes.waiting)
             self._requested.append(lane)
-            self._blocks.request(lane, is_sure)
+            self._blocks.request(lane)
 
     def _forget_forecast(self) -> None:
         self._forecast = self._lanes.forecast()
@@ -110,6 +137,7 @@ class Survey:
             self._first_fault = self._first_fault or (number, fault)
             if fault.is_damage and has_new_damage and not self._excess():
                 logger.warning(f"{self._blocks.describe_fault(number, fault)} What cannot be read is skipped.")
+                self._has_warned = True
 
         slot = self._first_slot + len(self._taken)
         if self._end_slot is None and (self._rows >= self._target_rows or not self._lanes.waiting):

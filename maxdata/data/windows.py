@@ -10,6 +10,8 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -18,37 +20,44 @@ from maxdata.data.lanes import splits_in_slots
 from maxdata.data.shuffle import derive_key, permute
 from maxdata.errors import DataError
 from maxdata.storage import Location, list_tree, read_document, write_document, writing
+from maxdata.storage.clients import CONNECTIONS
 
 LEDGER_VERSION = 2
 FIRST_WINDOW_TOKENS = 2**21
 _PERMUTED_AT_ONCE = 512  # So many rows cost NumPy little more than one.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Window:
     epoch: int
     index: int
     first_slot: int
     first_row: int  # Within the epoch.
-    block_rows: list[int]
-    checksums: list[int]
+    block_rows: np.ndarray  # Arrays, since a host keeps the windows of millions of blocks.
+    checksums: np.ndarray
     tally: Counter[str]  # Of the first epoch up to this window's end.
     # Only in the first epoch of a source with streamed splits: its blocks, and the state of the lanes after them.
-    blocks: list[int] | None = None
+    blocks: np.ndarray | None = None
     opened: int | None = None
     waiting: Sequence[Sequence[int]] | None = None
 
-    @functools.cached_property
-    def block_starts(self) -> np.ndarray:
-        return np.cumsum([0, *self.block_rows])
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Window":
+        arrays = {name: np.array(document[name], np.uint32) for name in ("block_rows", "checksums")}
+        blocks = np.array(document["blocks"]) if document.get("blocks") else None
+        return cls(**document | arrays | {"tally": Counter(document["tally"]), "blocks": blocks})
+
+    def to_document(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
     @property
     def end_slot(self) -> int:
         return self.first_slot + len(self.block_rows)
 
-    @property
+    @functools.cached_property
     def end_row(self) -> int:
-        return self.first_row + int(self.block_starts[-1])
+        return self.first_row + int(self.block_rows.sum())
 
     def ends_epoch(self, split_count: int) -> bool:
         return self.end_slot == split_count if self.blocks is None else not self.waiting
@@ -64,8 +73,14 @@ class Window:
                 _permuted_run(at, self.end_row - self.first_row, key) for at in range(first, stop, _PERMUTED_AT_ONCE)
             ]
             rows = np.concatenate(runs)[start - first : stop - first]
-        blocks = np.searchsorted(self.block_starts, rows, side="right") - 1
-        return blocks, rows - self.block_starts[blocks]
+        starts = _block_starts(self)
+        blocks = np.searchsorted(starts, rows, side="right") - 1
+        return blocks, rows - starts[blocks]
+
+
+@functools.lru_cache(maxsize=256)
+def _block_starts(window: Window) -> np.ndarray:
+    return np.append(0, np.cumsum(window.block_rows, dtype=np.int64))
 
 
 @functools.lru_cache(maxsize=64)
@@ -93,13 +108,14 @@ def cut_epoch(epoch: int, split_rows: np.ndarray, split_checksums: np.ndarray, c
     count = len(split_rows)
     order = splits_in_slots(0, count, count, epoch, config)
     rows, checksums = split_rows[order], split_checksums[order]
-    starts = np.append(0, np.cumsum(rows))
+    starts = np.zeros(count + 1, np.int64)
+    np.cumsum(rows, out=starts[1:])
     windows: list[Window] = []
     first = 0
     while first < count:
         full_at = int(np.searchsorted(starts, starts[first] + target_rows(epoch, len(windows), config)))
         stop = end_slot(first, min(full_at, count), count)
-        block_rows, block_checksums = rows[first:stop].tolist(), checksums[first:stop].tolist()
+        block_rows, block_checksums = rows[first:stop].copy(), checksums[first:stop].copy()
         windows.append(Window(epoch, len(windows), first, int(starts[first]), block_rows, block_checksums, Counter()))
         first = stop
     return windows
@@ -124,15 +140,20 @@ class Ledger:
         first_row = self._first_rows[found - 1]
         if first_row not in self._windows:
             try:
-                document = read_document(self._path(first_row), LEDGER_VERSION)
+                self._load(first_row)
             except DataError:
                 if not self._is_in_cache:
                     raise
                 self._path(first_row).unlink(missing_ok=True)  # It is made anew, like all else in the cache.
                 del self._first_rows[found - 1]
                 return self.last_starting_by(row)
-            self._windows[first_row] = Window(tally=Counter(document.pop("tally")), **document)
         return self._windows[first_row]
+
+    def load_all(self) -> None:
+        """Many at a time. One that cannot be read is dealt with when it is asked for."""
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            for first_row in set(self._first_rows) - self._windows.keys():
+                pool.submit(self._load, first_row)
 
     def add(self, window: Window) -> None:
         bisect.insort(self._first_rows, window.first_row)
@@ -140,8 +161,10 @@ class Ledger:
         path = self._path(window.first_row)
         with writing(path):
             if self._writable and not path.exists():
-                document = {field.name: getattr(window, field.name) for field in dataclasses.fields(window)}
-                write_document(path, LEDGER_VERSION, document)
+                write_document(path, LEDGER_VERSION, window.to_document())
+
+    def _load(self, first_row: int) -> None:
+        self._windows[first_row] = Window.from_document(read_document(self._path(first_row), LEDGER_VERSION))
 
     def _path(self, first_row: int) -> Location:
         return self._directory / f"{first_row:015d}.json"
