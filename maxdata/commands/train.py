@@ -2,6 +2,7 @@
 
 import argparse
 
+from maxdata import sigterm
 from maxdata.commands.arguments import add_config_arguments, config_from
 from maxdata.config import reference
 
@@ -12,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    sigterm.hold()
     config = config_from(arguments)
     from maxdata.training.job import train  # Only now, so that a mistake in the config does not wait for JAX.
 

@@ -1,6 +1,6 @@
 """Lets hosts agree through JAX's coordination service, which involves no device and so never waits for a step.
 
-Except in `exchange`, a host's requests do not grow with the cluster. Each host must use a topic equally often.
+A host's requests do not grow with the cluster. Each host must use a topic equally often.
 """
 
 import collections
@@ -117,17 +117,6 @@ def first_given(topic: str, value: Any) -> Any:
 
 def from_host_0(topic: str, value: Any) -> Any:
     return first_given(topic, value if jax.process_index() == 0 else None)
-
-
-def exchange(topic: str, value: Any = None, timeout_seconds: float | None = None) -> list[Any]:
-    """Every host's JSON value, in the order of jax.process_index()."""
-    if client() is None:
-        return [value]
-    previous, folder = f"{topic}/{_rounds[topic]}", _next_round(topic)
-    post(f"{folder}/{jax.process_index():06d}", value)
-    _wait_for_all(folder, timeout_seconds)
-    client().key_value_delete(f"maxdata/{previous}/{jax.process_index():06d}")  # Everyone is past reading it.
-    return collect(folder)
 
 
 def _next_round(topic: str) -> str:

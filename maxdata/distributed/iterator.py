@@ -70,7 +70,7 @@ class MultiHostDataLoadIterator:
             self.last_local_data = fetched.host_batch
         can_go_on = bool(fetched) or (self.generate_padding_batch and self.last_local_data is not None)
         # With a layout, all hosts follow one stream, and so end together without being asked.
-        if not (can_go_on if self.layout else all(cluster.exchange("the next batch", can_go_on))):
+        if not (can_go_on if self.layout else not cluster.first_given("the next batch", None if can_go_on else 1)):
             raise StopIteration
         return fetched.global_batch if fetched else self._to_global(jax.tree.map(np.zeros_like, self.last_local_data))
 

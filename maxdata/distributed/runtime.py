@@ -65,7 +65,7 @@ def _join(membership: Membership, config: Config) -> None:
             local_device_ids=membership.gpus,
             cluster_detection_method=membership.detection,
             initialization_timeout=config.runtime.jax_distributed_initialization_timeout,
-            heartbeat_timeout_seconds=math.ceil(config.faults.host_timeout_seconds),
+            heartbeat_timeout_seconds=math.ceil(2 * config.faults.host_timeout_seconds) + 60,  # After the watchdog.
             coordinator_bind_address=membership.coordinator if is_on_loopback else None,
         )
     if is_on_loopback:

@@ -37,6 +37,7 @@ from maxdata.training.sinks import open_sinks
 from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
 from maxdata.training.store_check import check_store
+from maxdata.training.wandb_sink import check_wandb
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ class _Launch:
 
 def train(config: Config) -> None:
     take_over_sigterm()
+    check_wandb(config.observing)
     folder = RunFolder(config.run.directory)
     with (
         contextlib.closing(Watchdog(config.faults)) as watchdog,

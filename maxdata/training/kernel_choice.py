@@ -35,7 +35,7 @@ def with_kernel(config: Config, mesh: Mesh, can_run: bool = True) -> ModelConfig
         kernel = _FUSED.get(device.platform, kernels.REFERENCE if asked == "autoselected" else kernels.SPLASH)
     if kernel != kernels.REFERENCE:
         problem = _problem(kernel, config.model, config.data.max_target_length, device, can_run)
-        problem = next(filter(None, cluster.exchange("the kernel check", problem)), None)
+        problem = cluster.first_given("the kernel check", problem or None)
         if problem and asked != "autoselected":
             raise ConfigError(
                 f"attention={asked}: {NAMES[kernel]} {problem}.\nSet attention=autoselected to fall back."
