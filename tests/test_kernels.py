@@ -101,6 +101,17 @@ def test_the_step_lowers_for_cuda_without_a_score_matrix(gpu):
     assert "CustomSPMDPartitioning" in text or "__cudnn$fmha" in text
 
 
+@pytest.mark.parametrize("gpu", ["Hopper"], indirect=True)
+def test_with_a_limit_on_pieces_cudnn_needs_no_mask(gpu, monkeypatch):
+    monkeypatch.setattr("maxdata.training.kernel_choice._problem", lambda *_: None)
+    for limit, has_mask in ((-1, True), (31, False)):
+        config = configure("attention=cudnn_flash_jax", "dtype=bfloat16", f"max_segments_per_seq={limit}")
+        layout = BatchLayout.from_config(config.batch, create_mesh(config))
+        programs = Programs(with_kernel(config, layout.mesh), config.optimizer, layout.mesh)
+        step = programs.train_step(layout, 10).trace(programs.abstract_state, gather(ROWS, layout.loaded_rows, 256))
+        assert ("x256x256x" in step.lower(lowering_platforms=("cuda",)).as_text()) == has_mask
+
+
 def test_the_check_at_the_start_passes_a_right_kernel_and_catches_a_wrong_one(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "maxdata")
     named = configure("attention=flash", "dtype=bfloat16", "max_target_length=128")

@@ -2,16 +2,19 @@
 
 import base64
 import errno
+import pickle
 import random
 import ssl
 import subprocess
 import sys
 import traceback
 import urllib.parse
+from pathlib import Path
 
 import pytest
 
 from helpers import run, wait_until
+from maxdata import DataError
 from maxdata.credentials import without_secrets
 from maxdata.storage import (
     Access,
@@ -24,6 +27,7 @@ from maxdata.storage import (
     publish,
     read_ranges,
     remove_tree,
+    writing,
 )
 from s3_server import BUCKET, KEY, SECRET
 from web_servers import HALF, STALL, Site
@@ -245,3 +249,10 @@ def test_a_key_that_the_server_quotes_is_not_shown(s3):
 )
 def test_only_credentials_are_taken_out_of_addresses(text, shown):
     assert without_secrets(text) == (shown or text)
+
+
+def test_an_outage_has_the_status_of_a_failure_and_a_full_disk_that_of_a_mistake():
+    for number, status in ((errno.EIO, 1), (errno.ENOSPC, 2)):
+        with pytest.raises(DataError) as failure, writing(Path("x")):
+            raise OSError(number, "no")
+        assert pickle.loads(pickle.dumps(failure.value)).exit_status == status

@@ -118,6 +118,8 @@ class ModelConfig(Architecture):
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
 
+    most_pieces: int = Field(-1, exclude=True)  # Not a key: the limit on a row's pieces that the data keys set.
+
     @property
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0

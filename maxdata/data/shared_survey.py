@@ -37,13 +37,13 @@ class SharedSurvey(Survey):
         self._own_lanes = [lane for lane in self._lanes.waiting if self._cache.is_my_turn(lane.turn)]
         self._next_turn = self._lanes.opened
 
-    def advance(self, share: float) -> None:
+    def advance(self, share: float, waits_for_store: bool = True) -> None:
         if self._follows:
             self._build_own_turns(share * _MARGIN)
             if share == 1:
                 self._look()
         else:
-            super().advance(share, waits_for_store=True)
+            super().advance(share, waits_for_store)
             if not self._is_open():
                 self._publish()
 

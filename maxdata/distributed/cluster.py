@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from jax._src import distributed  # JAX has no public name for its key-value client.
 
-from maxdata.errors import MaxdataError
+from maxdata.errors import DataError, MaxdataError
 from maxdata.log import report_failure
 
 NO_COORDINATOR = "Host 0, which coordinates the job, does not answer. It has died, is stuck or is cut off."
@@ -109,8 +109,8 @@ def first_given(topic: str, value: Any) -> Any:
     if client() is None:
         return value
     key = _next_round(topic)
-    if value is not None:
-        post(key, value)
+    if value is not None and not post(key, value) and peek(key) is None:
+        raise HostsOutOfStep(NO_COORDINATOR)
     _wait_for_all(key)
     return peek(key)
 
@@ -229,7 +229,7 @@ def _await_failure(has_failed_too: threading.Event) -> None:
             _report(str(absence), 1)
             _do_last_acts()
             time.sleep(1 if host_index() == 0 else 0)
-            return
+            os._exit(1 if status == DataError.exit_status else status)  # What looked like a mistake was that absence.
         if on_its_own:
             _do_last_acts()
         client().shutdown()  # Waits for all hosts. One that loses its coordinator before that aborts.

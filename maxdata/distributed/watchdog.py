@@ -29,12 +29,12 @@ class Watchdog:
         self._unanswered_seconds = 0.0
         self._is_over = threading.Event()
         self._threads: list[threading.Thread] = []
+        cluster.waiting_for("start-up", is_setup=True)
+        self._spawn(self._watch_main_thread)  # At once, since a bad chip can hang the devices' start.
 
     def start(self) -> None:
-        """On all hosts at about the same time."""
-        cluster.waiting_for("start-up", is_setup=True)
+        """Watches the other hosts too. Call it on all of them at about the same time."""
         cluster.meeting_seconds = 2 * max(self._config.setup_timeout_seconds, self._config.stall_timeout_seconds)
-        self._spawn(self._watch_main_thread)
         if cluster.client() is not None:
             self._spawn(self._watch_next_host)
             self._spawn(self._watch_coordinator)

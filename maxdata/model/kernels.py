@@ -27,6 +27,8 @@ def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Arr
     """Each device gets whole rows for some heads. With context parallelism, that takes an all-to-all."""
     mesh, window = jax.sharding.get_abstract_mesh(), config.sliding_window_size
     kernel: Kernel = functools.partial(KERNELS.get(config.attention, reference), window=window)
+    if config.attention == CUDNN and 0 < config.most_pieces < MOST_CUDNN_PIECES:
+        kernel = functools.partial(kernel, has_few_pieces=True)
     if mesh.empty:
         return kernel(query, key, value, segments)
     axes = head_axes(query.shape[2])
@@ -64,7 +66,9 @@ def splash(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Arr
     return jax.vmap(kernel)(*arrays, library.SegmentIds(segments, segments)).swapaxes(1, 2)  # type: ignore[union-attr]
 
 
-def cudnn(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int) -> jax.Array:
+def cudnn(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int, has_few_pieces: bool = False
+) -> jax.Array:
     """By the pieces' offsets. That needs Hopper and few pieces; otherwise it takes a mask, which all heads share."""
     from jax._src.cudnn import fused_attention_stablehlo as library  # JAX's public form has no offsets.
 
@@ -87,7 +91,10 @@ def cudnn(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Arra
 
     if not library.check_compute_capability("9.0"):
         return by_mask()
-    return jax.lax.cond(is_start.sum(axis=1).max() <= MOST_CUDNN_PIECES, by_offsets, by_mask)
+    if has_few_pieces:
+        return by_offsets()
+    # Otherwise both branches would have to hand the backward pass a mask.
+    return jax.lax.cond(is_start.sum(axis=1).max() <= MOST_CUDNN_PIECES, by_offsets, jax.checkpoint(by_mask))
 
 
 KERNELS: dict[str, Kernel] = {SPLASH: splash, CUDNN: cudnn, REFERENCE: reference}

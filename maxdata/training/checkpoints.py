@@ -18,7 +18,7 @@ from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax h
 
 from maxdata.config import CheckpointConfig
 from maxdata.distributed import cluster
-from maxdata.errors import DataError
+from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.model.lora import Weights
 from maxdata.storage import Location
@@ -31,6 +31,7 @@ _NOT_DAMAGE = re.compile(
     "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|RESOURCE_EXHAUSTED|INTERNAL"
     r"|(os_error_code=|OS error |Errno )\W*(?!2\b)\d|http_response_code=\W*(?!404|416)\d|curl_code"
 )
+_OUTAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Gloo|NCCL")  # No mistake of the user's, so worth a restart.
 
 
 class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
@@ -81,7 +82,7 @@ class Checkpoints:
         if self._failure:
             cause = str(self._failure).split(" [source locations")[0][:400]
             remedy = "Make room there" if isinstance(self._directory, Path) else "Check every host's access to it"
-            raise DataError(
+            raise (MaxdataError if _OUTAGE.search(cause) else DataError)(
                 f"Cannot write a checkpoint in {self._directory}: {cause}\n"
                 f"{remedy}, then run again to resume from the last complete one."
             ) from None
@@ -142,7 +143,7 @@ def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
             causes = list(_causes(error))
             text = str(causes[-1]).split(" [source locations")[0][:400]
             if any(map(_is_passing, causes)):
-                raise DataError(
+                raise (MaxdataError if _OUTAGE.search(text) else DataError)(
                     f"Cannot restore the checkpoint {checkpoint}: {text}\nMend that and run again."
                 ) from None
             raise Damaged(checkpoint, text) from None

@@ -45,7 +45,8 @@ def with_kernel(config: Config, mesh: Mesh, can_run: bool = True) -> ModelConfig
             kernel = kernels.REFERENCE
         elif can_run:
             logger.info(f"Using {NAMES[kernel]}, which matches the reference on this {device.device_kind}.")
-    return config.model.model_copy(update={"attention": kernel})
+    most_pieces = config.data.max_segments_per_seq if config.data.packing else 1
+    return config.model.model_copy(update={"attention": kernel, "most_pieces": most_pieces})
 
 
 def kernel_error(kernel: str, model: ModelConfig, length: int, device: Any, can_run: bool = True) -> float:

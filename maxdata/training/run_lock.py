@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from maxdata.distributed import cluster
-from maxdata.errors import ConfigError
+from maxdata.errors import MaxdataError
 from maxdata.log import logger
 from maxdata.storage import Location, RemotePath, writing
 from maxdata.storage.retries import retrying
@@ -35,8 +35,9 @@ def locked(folder: Location) -> Iterator[Callable[[], None]]:
         yield confirm
 
 
-def _in_use(folder: Location) -> ConfigError:
-    return ConfigError(f"Another job is running in {folder}.\nWait for it or end it, or choose another run_name.")
+def _in_use(folder: Location) -> MaxdataError:
+    """Worth a restart: a network disk frees the lock of a dead machine only after minutes."""
+    return MaxdataError(f"Another job is running in {folder}.\nWait for it or end it, or choose another run_name.")
 
 
 @contextlib.contextmanager

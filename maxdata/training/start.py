@@ -151,9 +151,12 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder, damaged: Collection
     newest = newest_written(folder.checkpoints, damaged)
     facts = {"the newest checkpoint": newest.name} if newest else {}
     require_same("their run folder", facts, "Put base_output_directory on a disk that they share.")
-    if not newest and any(
-        (checkpoint / COMMIT_FILE).exists() or isinstance(checkpoint, Path) for checkpoint in damaged
-    ):
+
+    def may_be_an_unfinished_first_save(checkpoint: Location) -> bool:
+        is_early = int(checkpoint.name) <= config.checkpoint.checkpoint_period
+        return is_early and not isinstance(checkpoint, Path) and not (checkpoint / COMMIT_FILE).exists()
+
+    if not newest and not all(map(may_be_an_unfinished_first_save, damaged)):
         raise DataError(
             f"Every checkpoint in {folder.checkpoints} is damaged.\n"
             "Restore one from a copy, or move them away to start again from step 0."

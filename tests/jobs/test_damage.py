@@ -15,7 +15,7 @@ from gcs_emulator import emulated_gcs
 from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences, train, train_command, write_jsonl
 from maxdata import load_config
 from maxdata.distributed import cluster
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import DataError, MaxdataError
 from maxdata.storage import locate, publish
 from maxdata.training import run_lock
 from maxdata.training.checkpoint_paths import newest_written
@@ -152,7 +152,7 @@ def short_lease(monkeypatch):
 def test_a_second_job_is_refused_until_the_first_has_ended(folder, short_lease):
     for _ in range(2):
         with run_lock.locked(locate(folder)) as confirm:
-            with pytest.raises(ConfigError, match="Another job is running in"), run_lock.locked(locate(folder)):
+            with pytest.raises(MaxdataError, match="Another job is running in"), run_lock.locked(locate(folder)):
                 pass
             confirm()
     assert short_lease.files("gs://bucket") == {}
