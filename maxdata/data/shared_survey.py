@@ -24,6 +24,8 @@ _PATIENCE_SECONDS_PER_BLOCK = 0.004
 
 
 class SharedSurvey(Survey):
+    _waits_for_store = True  # A step of a large cluster uses up more blocks than are opened at a time.
+
     def __init__(self, previous: Window, blocks: SourceBlocks, config: DataConfig, source_key: str) -> None:
         super().__init__(previous, blocks, config)
         self._cache = blocks.cache
@@ -43,7 +45,7 @@ class SharedSurvey(Survey):
             if share == 1:
                 self._look()
         else:
-            super().advance(share, waits_for_store=True)
+            super().advance(share)
             if not self._is_open():
                 self._publish()
 

@@ -24,6 +24,8 @@ _LONGEST_FORECAST = 256  # Blocks. It is made anew whenever a stream ends.
 class Survey:
     """The window after `previous`, taken in block by block."""
 
+    _waits_for_store = False
+
     def __init__(self, previous: Window | None, blocks: SourceBlocks, config: DataConfig) -> None:
         self._blocks, self._splits, self._config = blocks, blocks.splits, config
         self.index = previous.index + 1 if previous else 0
@@ -47,11 +49,12 @@ class Survey:
     def blocks(self) -> list[int]:
         return [*self._taken, *(lane.block for lane in self._requested)]
 
-    def advance(self, share: float, waits_for_store: bool = False) -> None:
+    def advance(self, share: float) -> None:
         """Has about this share of the window built, and takes in what is ready. It waits for no builder."""
         self._request(share)
         self._open_ahead(asks_again=True)
-        while self._is_open() and self._requested and self._blocks.is_built(self._requested[0].block, waits_for_store):
+        waits = self._waits_for_store
+        while self._is_open() and self._requested and self._blocks.is_built(self._requested[0].block, waits):
             self._take_block()
             self._request(share)
             self._open_ahead()

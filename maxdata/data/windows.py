@@ -43,9 +43,9 @@ class Window:
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Window":
-        arrays = {name: np.array(document[name], np.uint32) for name in ("block_rows", "checksums")}
-        blocks = np.array(document["blocks"]) if document.get("blocks") else None
-        return cls(**document | arrays | {"tally": Counter(document["tally"]), "blocks": blocks})
+        arrays: dict[str, Any] = {name: np.array(document[name], np.uint32) for name in ("block_rows", "checksums")}
+        arrays["blocks"] = np.array(document["blocks"]) if document.get("blocks") else None
+        return cls(**document | arrays | {"tally": Counter(document["tally"])})
 
     def to_document(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
