@@ -39,7 +39,7 @@ class SharedSurvey(Survey):
         self._own_lanes = [lane for lane in self._lanes.waiting if self._cache.is_my_turn(lane.turn)]
         self._next_turn = self._lanes.opened
 
-    def advance(self, share: float, waits_for_store: bool = True) -> None:
+    def advance(self, share: float) -> None:
         if self._follows:
             self._build_own_turns(share * _MARGIN)
             if share == 1:
