@@ -38,14 +38,15 @@ def corpus():
 @pytest.mark.parametrize(
     ("overrides", "shape"),
     [
-        ([], (1, 8, 1)),
-        (["ici_tensor_parallelism=4"], (1, 2, 4)),
-        (["ici_data_parallelism=-1", "ici_fsdp_parallelism=2", "dcn_fsdp_parallelism=-1"], (4, 2, 1)),
+        ([], (1, 8, 1, 1)),
+        (["ici_tensor_parallelism=4"], (1, 2, 1, 4)),
+        (["ici_context_parallelism=4"], (1, 2, 4, 1)),
+        (["ici_data_parallelism=-1", "ici_fsdp_parallelism=2", "dcn_fsdp_parallelism=-1"], (4, 2, 1, 1)),
     ],
 )
 def test_the_mesh_follows_the_keys(overrides, shape):
     mesh = create_mesh(load_config("base.yml", *overrides))
-    assert dict(mesh.shape) == dict(zip(("data", "fsdp", "tensor"), shape, strict=True))
+    assert dict(mesh.shape) == dict(zip(("data", "fsdp", "context", "tensor"), shape, strict=True))
 
 
 @pytest.mark.parametrize("override", ["ici_tensor_parallelism=3", "ici_fsdp_parallelism=4", "ici_data_parallelism=-1"])

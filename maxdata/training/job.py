@@ -166,7 +166,7 @@ def _describe(config: Config, layout: BatchLayout, programs: Programs, folder: R
     parameters, adapters = (
         sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in programs.abstract_state.parameters
     )
-    axes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    axes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if (axis, size) != ("context", 1))
     logger.info(f"Run folder: {folder.path}")
     logger.info(f"{mesh.size} {mesh.devices.flat[0].platform} device(s) on {jax.process_count()} host(s): {axes}")
     logger.info(f"number parameters: {parameters / 1e9:.3f} billion ({parameters:,})")
