@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32  # The same sums as zlib's, several times as fast.
 
 from maxdata.storage import Location, RemotePath, read_ranges
 from maxdata.storage.clients import CONNECTIONS
@@ -76,7 +77,7 @@ def encode_block(
     header = {
         "dtype": stored.dtype.str,
         # Of the documents, not of this layout: ledgers keep it for longer than the cache lives.
-        "checksum": zlib.crc32(tokens.data, zlib.crc32(lengths.astype("<u4").tobytes())),
+        "checksum": crc32(tokens.data, crc32(lengths.astype("<u4").tobytes())),
         "tally": tally,
         "faults": list(map(dataclasses.asdict, faults)),
         "is_last": is_last,
@@ -85,7 +86,7 @@ def encode_block(
     }
     view = stored.data
     pages = [
-        zlib.crc32(view[start : min(start + page_tokens + 1, stop)])
+        crc32(view[start : min(start + page_tokens + 1, stop)])
         for stop, length in zip(np.cumsum(lengths).tolist(), lengths.tolist(), strict=True)
         for start in range(stop - length, stop - 1, page_tokens)
     ]
@@ -95,7 +96,7 @@ def encode_block(
     text = json.dumps(header, sort_keys=True).encode()
     text += b" " * (-(len(text) + len(packed_index) + 4 * len(pages)) % 8)
     front = text + packed_index + np.array(pages, "<u4").tobytes()
-    prelude = _PRELUDE.pack(_MAGIC, zlib.crc32(front), len(text), len(packed_index), len(pages))
+    prelude = _PRELUDE.pack(_MAGIC, crc32(front), len(text), len(packed_index), len(pages))
     return b"".join([prelude, front, b"" if is_in_place else view])
 
 
@@ -134,7 +135,7 @@ class Block:
                 fetch_pieces([(self, (document, offset, pairs))])
             tokens = np.frombuffer(self._fetched.pop((start, stop)) or b"", self._dtype)
         for page, at in enumerate(range(0, stop - start - 1, page_tokens), first_page):
-            if zlib.crc32(tokens[at : at + page_tokens + 1].data) != self._page_crcs.item(page):
+            if crc32(tokens[at : at + page_tokens + 1].data) != self._page_crcs.item(page):
                 raise DamagedBlock
         return tokens[offset % page_tokens : offset % page_tokens + pairs + 1]
 
@@ -161,7 +162,7 @@ class Block:
 
         magic, crc, header_bytes, index_bytes, pages = _PRELUDE.unpack(read(0, _PRELUDE.size))
         index_stop = header_bytes + index_bytes
-        if magic != _MAGIC or zlib.crc32(front := read(_PRELUDE.size, _PRELUDE.size + index_stop + 4 * pages)) != crc:
+        if magic != _MAGIC or crc32(front := read(_PRELUDE.size, _PRELUDE.size + index_stop + 4 * pages)) != crc:
             raise DamagedBlock
         header = json.loads(bytes(front[:header_bytes]))
         self.checksum: int = header["checksum"]

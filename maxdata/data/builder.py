@@ -47,6 +47,11 @@ class Order:
     def path(self) -> Location:
         return self.stem.parent / f"{self.stem.name}-{self.chunk}"
 
+    @functools.cached_property
+    def key(self) -> str:
+        """Quicker to look up than the path, which is done for every row."""
+        return str(self.path)
+
     def open(self) -> Block | None:
         """None if the block is missing or damaged."""
         try:

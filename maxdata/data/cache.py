@@ -14,7 +14,7 @@ from maxdata.data.builder import Builder, Order
 from maxdata.data.cache_size import Cap
 from maxdata.data.splits import name_files
 from maxdata.errors import DataError
-from maxdata.storage import Location, is_url
+from maxdata.storage import is_url
 
 _LEAST_PATIENCE_SECONDS = 3.0
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.02, 0.1
@@ -42,9 +42,9 @@ class BlockCache:
         self._pool = ThreadPoolExecutor(threads, "block-builder")
         self._opening_pool = ThreadPoolExecutor(_OPENING_THREADS, "block-opener")
         self._builders: dict[int, Builder] = {}
-        self._builds: dict[Location, Future[bool]] = {}
-        self._openings: dict[Location, Future[Block | None]] = {}
-        self._open: collections.OrderedDict[Location, Block] = collections.OrderedDict()
+        self._builds: dict[str, Future[bool]] = {}
+        self._openings: dict[str, Future[Block | None]] = {}
+        self._open: collections.OrderedDict[str, Block] = collections.OrderedDict()
         self._open_limit = _raise_open_file_limit() // 4  # Each map holds a descriptor.
         self._closed = threading.Event()
         self._alone = False  # The others' blocks do not arrive: perhaps this disk is not shared.
@@ -54,38 +54,41 @@ class BlockCache:
 
     def request(self, order: Order) -> None:
         """Has the block built in the background, unless it is there by then."""
-        if order.path in self._builds or order.path in self._open:
+        if order.key in self._builds or order.key in self._open:
             return
         # The builder must see where a stream ends, or it would read all of it to look for the next chunk.
         if self.is_remote or order.chunk_bytes or not order.exists():
-            self._builds[order.path] = self._builder(order).submit(order)
+            self._builds[order.key] = self._builder(order).submit(order)
+
+    def is_open(self, order: Order) -> bool:
+        return order.key in self._open
 
     def is_building(self, order: Order) -> bool:
-        return order.path in self._builds and not self._builds[order.path].done()
+        return order.key in self._builds and not self._builds[order.key].done()
 
     def start_opening(self, order: Order, asks_again: bool = False) -> None:
         """In a store, where each takes two round trips. `asks_again` for a block that was found missing."""
-        if self.is_remote and order.path not in self._open:
-            earlier = self._openings.get(order.path)
+        if self.is_remote and order.key not in self._open:
+            earlier = self._openings.get(order.key)
             if not earlier or (asks_again and earlier.done() and not earlier.result()):
-                self._openings[order.path] = self._opening_pool.submit(_open_after, self._builds.get(order.path), order)
+                self._openings[order.key] = self._opening_pool.submit(_open_after, self._builds.get(order.key), order)
 
     def is_there(self, order: Order, waits: bool = True) -> bool:
         """Unless it `waits`, a store is asked in the background, and a later call has the answer."""
-        if order.path in self._open or not self.is_remote:
-            return order.path in self._open or order.exists()
+        if order.key in self._open or not self.is_remote:
+            return order.key in self._open or order.exists()
         self.start_opening(order)
-        if not waits and not self._openings[order.path].done():
+        if not waits and not self._openings[order.key].done():
             return False
-        block = self._openings.pop(order.path).result()
+        block = self._openings.pop(order.key).result()
         return block is not None and self._keep(order, block) is block
 
     def wait_for_turn(self, order: Order, turn: int) -> bool:
         """Waits for the builder whose turn it is. False if that took too long: all turns are then ours."""
         if turn % self._turns.count == self._turns.rank:
             return True
-        if order.path in self._builds:
-            self._alone = self._builds[order.path].result()  # Finding it built shows that the others are back.
+        if order.key in self._builds:
+            self._alone = self._builds[order.key].result()  # Finding it built shows that the others are back.
             return True
         builder = self._builder(order)
         self._alone = not self._wait(lambda: self.is_there(order), lambda: self._patience + 3 * builder.slowest_seconds)
@@ -96,12 +99,12 @@ class BlockCache:
         self._wait(has_come, lambda: self._patience / 2 + extra_seconds)
 
     def get(self, order: Order) -> Block:
-        if order.path in self._open:
-            self._open.move_to_end(order.path)
-            return self._open[order.path]
-        if order.path in self._builds:
-            self._builds.pop(order.path).result()
-        opening = self._openings.pop(order.path, None)
+        if block := self._open.get(order.key):
+            self._open.move_to_end(order.key)
+            return block
+        if order.key in self._builds:
+            self._builds.pop(order.key).result()
+        opening = self._openings.pop(order.key, None)
         block = (opening and opening.result()) or order.open()
         return self._keep(order, block) if block else self.rebuild(order)
 
@@ -116,7 +119,7 @@ class BlockCache:
 
     def release(self, order: Order) -> None:
         for held in (self._open, self._openings, self._builds):
-            held.pop(order.path, None)
+            held.pop(order.key, None)
 
     def close(self) -> None:
         """May be called from another thread, to end a wait."""
@@ -132,7 +135,7 @@ class BlockCache:
         return True
 
     def _keep(self, order: Order, block: Block) -> Block:
-        self._open[order.path] = block
+        self._open[order.key] = block
         if len(self._open) > self._open_limit:
             self._open.popitem(last=False)
         return block

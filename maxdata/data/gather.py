@@ -16,31 +16,31 @@ def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int, h
     """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders."""
     fields = _aligned_empty(len(FIELDS) * batch_rows * length).reshape(len(FIELDS), batch_rows, length)
     fields[:, len(rows) :] = PLACEHOLDER
-    inputs, positions, segments, targets, target_positions, target_segments = (
-        field[: len(rows)].reshape(-1) for field in fields
-    )
-    counting, zeros = np.arange(length, dtype=np.int32), np.zeros(length + 1, np.int32)
-    runs, position_runs, segment_ids = [], [], []
-    for pieces in rows:
-        room = length
+    real = fields[:, : len(rows)].reshape(len(FIELDS), -1)
+    inputs, positions, segments, targets, _, target_segments = real
+    # Most rows are one piece, so all start as that.
+    fields[1, : len(rows)] = counting = np.arange(length, dtype=np.int32)
+    segments.fill(1)
+    last_targets = {}  # Elsewhere, the target is the next input.
+    for row, pieces in enumerate(rows):
+        start, end = row * length, (row + 1) * length
         for segment, tokens in enumerate(pieces, 1):
-            runs.append(tokens)
-            position_runs.append(counting[: len(tokens) - 1])
-            segment_ids.append(segment)
-            room -= len(tokens) - 1
-        runs.append(zeros[: room + 1])  # Padding is one more piece, of zeros.
-        position_runs.append(zeros[:room])
-        segment_ids.append(0)
-    if runs:
-        np.concatenate([tokens[:-1] for tokens in runs], out=inputs, casting="unsafe")
-        np.concatenate([tokens[1:] for tokens in runs], out=targets, casting="unsafe")
-        np.concatenate(position_runs, out=positions)
-        segments[:] = np.repeat(np.array(segment_ids, np.int32), list(map(len, position_runs)))
-        target_positions[:], target_segments[:] = positions, segments
-        if has_masks:
-            target_segments[targets < 0] = 0
-            inputs &= ~UNTRAINED
-            targets &= ~UNTRAINED
+            stop = start + len(tokens) - 1
+            inputs[start:stop] = tokens[:-1]
+            last_targets[stop - 1] = tokens.item(-1)
+            if segment > 1:
+                positions[start:stop] = counting[: stop - start]
+                segments[start:stop] = segment
+            start = stop
+        if start < end:
+            real[:3, start:end] = last_targets[end - 1] = 0
+    targets[:-1] = inputs[1:]
+    targets[list(last_targets)] = np.array(list(last_targets.values()))  # NumPy wraps the top bit only from an array.
+    real[4:] = real[1:3]
+    if has_masks:
+        target_segments[targets < 0] = 0
+        inputs &= ~UNTRAINED
+        targets &= ~UNTRAINED
     return dict(zip(FIELDS, fields, strict=True))
 
 

@@ -27,8 +27,7 @@ class Plan:
         return len(self.row_starts) - 1
 
     def row(self, index: int) -> list[list[int]]:
-        start, stop = self.row_starts[index : index + 2].tolist()
-        return self.pieces[start:stop].tolist()
+        return self.pieces[self.row_starts.item(index) : self.row_starts.item(index + 1)].tolist()
 
 
 def _kept_pairs(document_tokens: np.ndarray, config: DataConfig, first_targets: np.ndarray | None) -> np.ndarray:
@@ -63,7 +62,7 @@ def plan_rows(
     # Lay the documents along one line and cut it at every row's end. Unless they are concatenated, each starts a row.
     taken = pairs if concatenate else -(-pairs // length) * length
     starts = np.cumsum(taken) - taken
-    cuts = np.union1d(starts, np.arange(0, taken.sum(), length))
+    cuts = np.sort(np.append(starts[starts % length > 0], np.arange(0, taken.sum(), length)))
     documents = np.searchsorted(starts, cuts, side="right") - 1
     offsets = cuts - starts[documents]
     sizes = np.minimum(pairs[documents] - offsets, length - cuts % length)
@@ -82,6 +81,7 @@ def _best_fit(sizes: np.ndarray, length: int, max_pieces: int, mixes_short: bool
     if mixes_short:  # Chats of one length are often of one kind, and a row may be a whole batch.
         short = by_size[np.count_nonzero(sizes * _SHORT_PER_ROW > length) :]
         short[:] = short[permutation(len(short), derive_key(0, "short pieces"))]
+    by_size = by_size[np.count_nonzero(sizes == length) :]  # These have rows to themselves.
     placed = []
     piece_counts: list[int] = []
     open_rows: list[tuple[int, int]] = []  # (room, row), sorted
@@ -96,7 +96,7 @@ def _best_fit(sizes: np.ndarray, length: int, max_pieces: int, mixes_short: bool
         piece_counts[row] += 1
         if room > size and piece_counts[row] != max_pieces:
             bisect.insort(open_rows, (room - size, row))
-    rows = np.empty(len(sizes), np.int64)
-    rows[by_size] = placed
-    earliest_piece = np.unique(rows, return_index=True)[1]
-    return earliest_piece[rows]
+    rows, earliest_piece = np.arange(len(sizes)), np.full(len(piece_counts), len(sizes))
+    np.minimum.at(earliest_piece, placed, by_size)
+    rows[by_size] = earliest_piece[placed]
+    return rows

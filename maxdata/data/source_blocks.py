@@ -46,7 +46,7 @@ class SourceBlocks:
 
     def restore(self, blocks: Iterable[int], window: Sequence[int]) -> None:
         """Builds all at once those that the cache has lost, and on the way the window's others of the same streams."""
-        orders = {block: self._order(block) for block in blocks}
+        orders = {block: order for block in blocks if not self.cache.is_open(order := self._entry(block).order)}
         for order in orders.values():
             self.cache.start_opening(order, asks_again=True)
         lost = {block for block, order in orders.items() if not self.cache.is_there(order)}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxdata.data.dataset import BatchDataset
@@ -82,31 +83,35 @@ class MultiHostDataLoadIterator:
 
 
 def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:
-    def assemble(path: Any, local: Any) -> jax.Array:
+    def spread_evenly(path: Any, local: Any) -> jax.Array:
         # A device may go on using the memory, which a user's loader may fill again for its next batch.
-        local = local if layout else np.array(local)
-        if layout:
-            sharding, rows = layout.sharding, layout.loaded_rows
-        elif local.ndim and len(local) % len(mesh.local_devices) == 0:
-            sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-            rows = len(local) // len(mesh.local_devices) * mesh.size
-        else:
+        local = np.array(local)
+        if not local.ndim or len(local) % len(mesh.local_devices):
             raise ValueError(
                 f"The rows of batch{jax.tree_util.keystr(path)}, of shape {local.shape}, cannot be split evenly over "
                 f"this host's {len(mesh.local_devices)} devices"
             )
-        offsets = _host_offsets(sharding, rows)
+        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return _assemble(sharding, len(local) // len(mesh.local_devices) * mesh.size, local)
 
-        def shard(index: Any) -> np.ndarray:
-            start, stop, _ = index[0].indices(rows)
-            return local[offsets[start] : offsets[start] + stop - start]
-
-        return jax.make_array_from_callback((rows, *local.shape[1:]), sharding, shard)
-
-    return jax.tree.map_with_path(assemble, host_batch)
+    if layout:
+        return jax.tree.map(functools.partial(_assemble, layout.sharding, layout.loaded_rows), host_batch)
+    return jax.tree.map_with_path(spread_evenly, host_batch)
 
 
-@functools.lru_cache(maxsize=16)
-def _host_offsets(sharding: NamedSharding, rows: int) -> dict[int, int]:
-    """Where each of this host's places lies in its batch."""
-    return {place: offset for offset, place in enumerate(itertools.chain(*host_places(sharding, rows)))}
+def _assemble(sharding: NamedSharding, rows: int, local: np.ndarray) -> jax.Array:
+    """JAX's public ways work out the placement anew for each array, which takes three times as long as the transfer."""
+    array_type, devices, shares = _placement(sharding, (rows, *local.shape[1:]), local.dtype)
+    local = local.astype(array_type.dtype, copy=False)
+    return pxla.batched_device_put(array_type, sharding, [local[share] for share in shares], devices)
+
+
+@functools.lru_cache(maxsize=64)
+def _placement(sharding: NamedSharding, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, list[Any], list[slice]]:
+    """The global array's type, this host's devices, and the rows of its batch that each holds."""
+    offsets = {place: offset for offset, place in enumerate(itertools.chain(*host_places(sharding, shape[0])))}
+    indices = sharding.addressable_devices_indices_map(shape)
+    held = [range(shape[0])[index[0]] for index in indices.values() if index]
+    shares = [slice(offsets[places.start], offsets[places.start] + len(places)) for places in held]
+    array_type = jax.typeof(jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding))
+    return array_type, list(indices), shares

@@ -60,8 +60,11 @@ class HuggingFaceTokenizer(Tokenizer):
 
         settings = {key: value for file in NAMING_FILES for key, value in self.settings.read(file).items()}
         self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
-        self._encoder = Encoder(description)
         self._places = places_to_cut(description)
+
+    @property
+    def _encoder(self) -> Encoder:
+        return self.once("ordinary", lambda: Encoder(self.describe()))
 
     def describe(self) -> Description:
         return orjson.loads(self._content)
