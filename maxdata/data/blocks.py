@@ -103,7 +103,7 @@ def encode_block(
 class Block:
     """On a disk it is mapped, and stays readable if its file is deleted. In a store it is read by ranges."""
 
-    _starts: np.ndarray  # Of the documents, in tokens.
+    _starts: memoryview  # Of the documents, in tokens. A view gives single numbers more quickly than an array.
 
     def __init__(self, path: Location, corpus_file: Location) -> None:
         """`corpus_file` holds the tokens, if they were left in place."""
@@ -125,28 +125,32 @@ class Block:
         self._pieces_fetched = 0
 
     def read(self, document: int, offset: int, pairs: int) -> np.ndarray:
-        page_tokens = self._page_tokens
-        first_page = self._first_pages.item(document) + offset // page_tokens
-        start, stop = self._span(document, offset, pairs)
+        start, stop = span = self._span(document, offset, pairs)
         if self._tokens is not None:
             tokens = self._tokens[start:stop]
         else:
-            if (start, stop) not in self._fetched:
+            if span not in self._fetched:
                 fetch_pieces([(self, (document, offset, pairs))])
-            tokens = np.frombuffer(self._fetched.pop((start, stop)) or b"", self._dtype)
-        for page, at in enumerate(range(0, stop - start - 1, page_tokens), first_page):
-            if crc32(tokens[at : at + page_tokens + 1].data) != self._page_crcs.item(page):
+            tokens = np.frombuffer(self._fetched.pop(span) or b"", self._dtype)
+        page_tokens = self._page_tokens
+        page, skipped = self._first_pages[document] + offset // page_tokens, offset % page_tokens
+        if stop - start == pairs + 1 <= page_tokens + 1:  # The usual piece is one whole page.
+            if crc32(tokens) != self._page_crcs[page]:
                 raise DamagedBlock
-        return tokens[offset % page_tokens : offset % page_tokens + pairs + 1]
+            return tokens
+        for count, at in enumerate(range(0, stop - start - 1, page_tokens)):
+            if crc32(tokens[at : at + page_tokens + 1]) != self._page_crcs[page + count]:
+                raise DamagedBlock
+        return tokens[skipped : skipped + pairs + 1]
 
     def _span(self, document: int, offset: int, pairs: int) -> tuple[int, int]:
         """The pages that hold a piece, in tokens."""
-        start, last = self._starts.item(document), offset + pairs
-        stop = min(last + -last % self._page_tokens + 1, self.document_tokens.item(document))
-        return start + offset - offset % self._page_tokens, start + stop
+        start, length, last = self._starts[document], self._lengths[document], offset + pairs
+        stop = last + -last % self._page_tokens + 1
+        return start + offset - offset % self._page_tokens, start + (stop if stop < length else length)
 
     def _whole_span(self) -> tuple[int, int]:
-        return int(self._starts.min()), int((self._starts + self.document_tokens).max())
+        return int(np.min(self._starts)), int((self.document_tokens + self._starts).max())
 
     def _hold_whole(self, content: bytes) -> None:
         """In a file without a name, whose pages the system can reclaim. Without room for it, ranges will do."""
@@ -154,7 +158,7 @@ class Block:
             file.write(content)
             file.flush()
             self._tokens = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), self._dtype)
-            self._starts = self._starts - self._starts.min()
+            self._starts = (np.asarray(self._starts) - np.min(self._starts)).data
 
     def _read_front(self, path: Location, content: memoryview | None) -> int:
         def read(start: int, stop: int) -> bytes | memoryview:
@@ -171,15 +175,16 @@ class Block:
         self.is_last: bool = header["is_last"]
         self._dtype, self._is_in_place = np.dtype(header["dtype"]), header["is_in_place"]
         self._page_tokens: int = header["page_tokens"]
-        self._page_crcs = np.frombuffer(front, "<u4", pages, index_stop)
+        self._page_crcs = memoryview(front)[index_stop:].cast("I")
         self._packed_index = front[header_bytes:index_stop]
         lengths, _, _, starts = self._index()
         self.document_tokens = lengths.astype(np.int32)
         # If there are chats: for each document the place of its first target, or 0 if it is a text.
         self.first_targets = starts.astype(np.int32) if self.tally["examples"] else None
-        self._starts = starts.copy() if self._is_in_place else np.cumsum(lengths) - lengths
+        self._starts = (starts.copy() if self._is_in_place else np.cumsum(lengths) - lengths).data
+        self._lengths = self.document_tokens.data
         page_counts = -((1 - lengths) // self._page_tokens)
-        self._first_pages = (np.cumsum(page_counts) - page_counts).astype(np.int32)
+        self._first_pages = (np.cumsum(page_counts) - page_counts).astype(np.int32).data
         return _PRELUDE.size + len(front)
 
     def places(self) -> np.ndarray:

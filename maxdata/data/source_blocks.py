@@ -66,7 +66,7 @@ class SourceBlocks:
 
     def packed(self, number: int, epoch: int, checksum: int | None = None) -> tuple[Block, Plan]:
         """`checksum` is what the ledger says that the block held when it was first used."""
-        entry = self._entry(number)
+        entry = self._in_use.get(number) or self._entry(number)
         block = self.cache.get(entry.order)
         if checksum is not None and block.checksum != checksum:
             raise DataError(

@@ -54,6 +54,7 @@ class Stream:
         self._cache = BlockCache(config, turns or Turns(), threads)
         self._reads_all_rows = turns is not None and turns.count == 1
         self._mixture = StagedMixture(corpus.stages)
+        self._positions: dict[int, Position] = {}  # The latest two: a batch starts where the last one ended.
         self._is_in_use = [any(source.weights) for source in corpus.sources]
         self._reads_by_ranges = self._cache.is_remote or any(is_url(source.root) for source in corpus.sources)
         shares_surveys = turns is not None and turns.count >= LEAST_BUILDERS and not config.enable_global_shuffle
@@ -70,6 +71,11 @@ class Stream:
 
     def position(self, row: int) -> Position:
         """The position after `row` rows, or at the end if that comes first."""
+        if row not in self._positions:
+            self._positions = dict(list(self._positions.items())[-1:]) | {row: self._find_position(row)}
+        return self._positions[row]
+
+    def _find_position(self, row: int) -> Position:
         while True:  # A source may turn out to end, and the others then give more.
             limits = self._limits()
             counts = self._mixture.counts(row, limits)

@@ -24,7 +24,7 @@ from maxdata.storage.clients import CONNECTIONS
 
 LEDGER_VERSION = 2
 FIRST_WINDOW_TOKENS = 2**21
-_PERMUTED_AT_ONCE = 512  # So many rows cost NumPy little more than one.
+_LOCATED_AT_ONCE = 1024  # So many rows cost NumPy little more than one.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,17 +65,13 @@ class Window:
     def locate(self, start: int, stop: int, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
         """For a run of the epoch's rows in this window: their blocks within it, and their rows within those."""
         start, stop = start - self.first_row, stop - self.first_row
-        rows = np.arange(start, stop)
-        if config.enable_data_shuffling:
-            key = derive_key(config.data_shuffle_seed, "rows", self.epoch, self.index)
-            first = start - start % _PERMUTED_AT_ONCE
-            runs = [
-                _permuted_run(at, self.end_row - self.first_row, key) for at in range(first, stop, _PERMUTED_AT_ONCE)
-            ]
-            rows = np.concatenate(runs)[start - first : stop - first]
-        starts = _block_starts(self)
-        blocks = np.searchsorted(starts, rows, side="right") - 1
-        return blocks, rows - starts[blocks]
+        first, seed = (
+            start - start % _LOCATED_AT_ONCE,
+            config.data_shuffle_seed if config.enable_data_shuffling else None,
+        )
+        runs = [_locate_run(self, at, seed) for at in range(first, stop, _LOCATED_AT_ONCE)]
+        places = (runs[0] if len(runs) == 1 else np.hstack(runs))[:, start - first : stop - first]
+        return places[0], places[1]
 
 
 @functools.lru_cache(maxsize=256)
@@ -84,8 +80,13 @@ def _block_starts(window: Window) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def _permuted_run(start: int, size: int, key: int) -> np.ndarray:
-    return permute(np.arange(start, min(start + _PERMUTED_AT_ONCE, size)), size, key)
+def _locate_run(window: Window, start: int, seed: int | None) -> np.ndarray:
+    size, starts = window.end_row - window.first_row, _block_starts(window)
+    rows = np.arange(start, min(start + _LOCATED_AT_ONCE, size))
+    if seed is not None:
+        rows = permute(rows, size, derive_key(seed, "rows", window.epoch, window.index))
+    blocks = np.searchsorted(starts, rows, side="right") - 1
+    return np.stack([blocks, rows - starts[blocks]])
 
 
 def target_rows(epoch: int, index: int, config: DataConfig) -> int:

@@ -95,7 +95,7 @@ def _to_global(mesh: Mesh, layout: BatchLayout | None, host_batch: Any) -> Any:
         return _assemble(sharding, len(local) // len(mesh.local_devices) * mesh.size, local)
 
     if layout:
-        return jax.tree.map(functools.partial(_assemble, layout.sharding, layout.loaded_rows), host_batch)
+        return {field: _assemble(layout.sharding, layout.loaded_rows, local) for field, local in host_batch.items()}
     return jax.tree.map_with_path(spread_evenly, host_batch)
 
 
