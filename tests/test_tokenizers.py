@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from sentencepiece import sentencepiece_model_pb2
 
 from helpers import TESTS, WORDS, read_documents, run, sentences, write_jsonl, write_sentencepiece
 from maxdata import ConfigError, DataError, load_config
@@ -91,13 +92,35 @@ def test_sentencepiece_gives_the_references_ids(options, is_fast):
     assert read_documents(write_jsonl("a.jsonl", TEXTS), f"tokenizer_path={path}") == expected
 
 
-def test_the_fast_path_equals_the_reference_on_any_text():
-    path = write_sentencepiece("a.model", vocab_size=400, allow_whitespace_only_pieces=True, **LLAMA_SETTINGS)
+@pytest.mark.parametrize(
+    ("options", "spanning"),
+    [
+        ({}, []),
+        ({"add_dummy_prefix": False}, []),
+        ({"split_by_whitespace": False}, []),
+        ({}, ["e▁"]),
+        ({}, ["\n", "\n\n"]),
+        ({}, ["\n", "e\n"]),
+        ({}, ["\n", "\ne"]),
+    ],
+)
+def test_the_fast_path_equals_the_reference_on_any_text(options, spanning):
+    """It goes word by word, unless a piece spans words."""
+    options = LLAMA_SETTINGS | {"vocab_size": 400, "allow_whitespace_only_pieces": True} | options
+    path = write_sentencepiece("a.model", **options)
+    proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    known = {piece.piece for piece in proto.pieces}
+    for place, piece in enumerate(["▁▁", "▁▁▁▁", "▁▁▁", "▁▁e", *spanning]):
+        if piece not in known:
+            proto.pieces.add(piece=piece, score=10 - place)
+    path.write_bytes(proto.SerializeToString())
     reference = sentencepiece.SentencePieceProcessor(model_file=str(path))
     fast = tokenizer_at(path).fast_encoder()
+    separators = [" ", " ", "   ", "▁", "\n", "\r\n", "\t", "\xa0", "\u3000", "\0", "e", "<s>"]
 
-    @settings(max_examples=500)
-    @given(st.lists(st.one_of(st.text(), st.sampled_from([*WORDS, " ", "   ", "▁", "<s>"]))).map("".join))
+    @settings(max_examples=100 if spanning else 300)
+    @given(st.lists(st.one_of(st.text(), st.sampled_from(WORDS), st.sampled_from(separators))).map("".join))
+    @example(" e\n\ne e  e▁ ▁e \n \n" + " " * 40)
     def check(text):
         assert fast([text])[0].tolist() == reference.encode(text)
 
@@ -202,6 +225,20 @@ def test_a_tokenizer_that_fails_on_a_text_is_named():
     Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
     with pytest.raises(DataError, match=r"(?s)Cannot tokenize .*a\.jsonl.*tokenizer_path"):
         read_documents(write_jsonl("a.jsonl", ["b"]), "tokenizer_path=tokenizer.json")
+
+
+def test_a_tokenizer_json_is_compiled_only_to_build_blocks(monkeypatch):
+    write_tokenizer_json("tokenizer.json")
+    expected = read_documents(write_jsonl("a.jsonl", TEXTS), "tokenizer_path=tokenizer.json")
+    monkeypatch.delattr("tokenizers.Tokenizer")
+    assert read_documents("a.jsonl", "tokenizer_path=tokenizer.json") == expected
+
+
+def test_a_tokenizer_json_that_cannot_be_compiled_is_named():
+    model = {"type": "BPE", "vocab": {"a": 0}, "merges": [["a", "b"]]}
+    Path("tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    with pytest.raises(DataError, match=r"(?s)Cannot tokenize .*a\.jsonl.*`b`.*tokenizer_path"):
+        read_documents(write_jsonl("a.jsonl", ["a"]), "tokenizer_path=tokenizer.json")
 
 
 def test_a_vocabulary_smaller_than_the_tokenizers_is_refused():

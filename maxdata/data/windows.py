@@ -65,10 +65,8 @@ class Window:
     def locate(self, start: int, stop: int, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
         """For a run of the epoch's rows in this window: their blocks within it, and their rows within those."""
         start, stop = start - self.first_row, stop - self.first_row
-        first, seed = (
-            start - start % _LOCATED_AT_ONCE,
-            config.data_shuffle_seed if config.enable_data_shuffling else None,
-        )
+        first = start - start % _LOCATED_AT_ONCE
+        seed = config.data_shuffle_seed if config.enable_data_shuffling else None
         runs = [_locate_run(self, at, seed) for at in range(first, stop, _LOCATED_AT_ONCE)]
         places = (runs[0] if len(runs) == 1 else np.hstack(runs))[:, start - first : stop - first]
         return places[0], places[1]

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
@@ -105,7 +106,8 @@ def _lines_in_range(part: Part) -> list[bytes | None]:
         content = file.read((stop if last_is_too_long else end or size) - first)
     if encoding != "utf-8":
         content = content.decode(encoding, "replace").encode()
-    lines: list[bytes | None] = list(content.removesuffix(b"\n").split(b"\n"))
+    # Several times as fast as `split`, which compares byte by byte.
+    lines: list[bytes | None] = [line.removesuffix(b"\n") for line in io.BytesIO(content)]
     if last_is_too_long:
         lines[-1] = None
     return lines

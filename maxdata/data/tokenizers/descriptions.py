@@ -34,8 +34,12 @@ def vocabulary_of(description: Description) -> dict[str, int]:
 
 def merges_of(pieces: Iterable[str], parts: Container[str]) -> list[tuple[str, str]]:
     """Every way to make each piece of two parts, in the order of the pieces."""
-    halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-    return [(left, right) for left, right in halves if left in parts and right in parts]
+    return [
+        (left, right)
+        for piece in pieces
+        for cut in range(1, len(piece))
+        if (right := piece[cut:]) in parts and (left := piece[:cut]) in parts
+    ]
 
 
 def replace(old: str, new: str, kind: str = "String") -> Description:

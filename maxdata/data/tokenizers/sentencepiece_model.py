@@ -4,7 +4,6 @@ import base64
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -20,6 +19,21 @@ from maxdata.processes import usable_cores
 
 _Piece = sentencepiece_model_pb2.ModelProto.SentencePiece
 _SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1024
+_SPANS_WORDS = re.compile("[^▁]▁|.\n|\n.", re.DOTALL)
+
+
+class _Model:
+    def __init__(self, content: bytes) -> None:
+        self._proto = sentencepiece_model_pb2.ModelProto.FromString(content)
+        self.trainer, self.normalizer = self._proto.trainer_spec, self._proto.normalizer_spec
+
+    @functools.cached_property
+    def pieces(self) -> list[tuple[str, float, int]]:
+        """By id, with score and type. Protobuf is slow to go through more than once."""
+        return [(piece.piece, piece.score, piece.type) for piece in self._proto.pieces]
+
+    def scores(self, *types: int) -> dict[str, float]:
+        return {piece: score for piece, score, kind in self.pieces if kind in types}
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -30,12 +44,12 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos_id, self.eos_id = (
             token if token >= 0 else None for token in (self._reference.bos_id(), self._reference.eos_id())
         )
-        trainer = self._model().trainer_spec
+        trainer = _Model(model).trainer
         # Unigram adds up scores over the whole text in float32, so a cut would change ids far from it.
         self._places = ANYWHERE if trainer.model_type == trainer.BPE else None
 
     def describe(self) -> Description:
-        model = self._model()
+        model = _Model(self._content)
         if obstacle := _obstacle(model):
             raise ConfigError(
                 f"The SentencePiece model of tokenizer_path has {obstacle}, which a tokenizer.json cannot express.\n"
@@ -54,60 +68,67 @@ class SentencePieceTokenizer(Tokenizer):
 
     def fast_encoder(self) -> Encoder | None:
         def convert() -> Encoder | None:
-            model = self._model()
+            model = _Model(self._content)
             if not HAS_FAST_INTERFACE or not _is_plain_bpe(model):
                 return None
-            return Encoder(_as_tokenizer_json(model) | {"added_tokens": []})
+            return Encoder(_by_words(_as_tokenizer_json(model)) | {"added_tokens": []})
 
         return self.once("fast", convert)
-
-    def _model(self) -> Any:
-        return sentencepiece_model_pb2.ModelProto.FromString(self._content)
 
     def _encode_by_reference(self, texts: list[str], threads: int) -> list[np.ndarray]:
         return list(self._reference.encode(texts, return_type="numpy", num_threads=threads))
 
 
-def _pieces(model: Any, *types: int) -> dict[str, float]:
-    return {piece.piece: piece.score for piece in model.pieces if piece.type in types}
-
-
-def _obstacle(model: Any) -> str | None:
-    trainer, normal = model.trainer_spec, _pieces(model, _Piece.NORMAL)
+def _obstacle(model: _Model) -> str | None:
+    trainer, normal = model.trainer, model.scores(_Piece.NORMAL)
     obstacles = {
         "a model_type other than bpe or unigram": trainer.model_type not in (trainer.BPE, trainer.UNIGRAM),
         "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
-        "escape_whitespaces off": not model.normalizer_spec.escape_whitespaces,
-        "unused pieces": _pieces(model, _Piece.UNUSED),
-        "a control symbol of one character": 1 in map(len, _pieces(model, _Piece.CONTROL, _Piece.UNKNOWN)),
+        "escape_whitespaces off": not model.normalizer.escape_whitespaces,
+        "unused pieces": model.scores(_Piece.UNUSED),
+        "a control symbol of one character": 1 in map(len, model.scores(_Piece.CONTROL, _Piece.UNKNOWN)),
         "merges of characters that are not pieces": trainer.model_type == trainer.BPE
-        and not set("".join(normal)) <= normal.keys() | _pieces(model, _Piece.USER_DEFINED).keys(),
+        and not set("".join(normal)) <= normal.keys() | model.scores(_Piece.USER_DEFINED).keys(),
     }
     return next((name for name, is_present in obstacles.items() if is_present), None)
 
 
-def _is_plain_bpe(model: Any) -> bool:
+def _is_plain_bpe(model: _Model) -> bool:
     """Whether the copy gives the same ids for every text, however odd."""
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    trainer, normalizer = model.trainer, model.normalizer
     return (
         trainer.model_type == trainer.BPE
         and trainer.byte_fallback
         and not (normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces)
-        and not (_pieces(model, _Piece.USER_DEFINED) or _obstacle(model))
+        and not (model.scores(_Piece.USER_DEFINED) or _obstacle(model))
     )
 
 
-def _as_tokenizer_json(model: Any, is_legacy: bool = True) -> Description:
+def _by_words(description: Description) -> Description:
+    """Cuts the text before runs of spaces and round newlines, if no piece spans such a cut.
+
+    `tokenizers` remembers the ids of words, which makes it three times as fast. Plain spaces mark the cuts, since its
+    patterns are slower than its replacements.
+    """
+    if any(map(_SPANS_WORDS.search, description["model"]["vocab"])):
+        return description
+    *steps, _ = description["normalizer"].get("normalizers", [description["normalizer"]])
+    steps += [descriptions.replace(" ", " ▁"), descriptions.replace("▁ ", "▁"), descriptions.replace("\n", " \n ")]
+    splitter = {"type": "CharDelimiterSplit", "delimiter": " "}
+    return description | {"normalizer": descriptions.sequence("normalizers", *steps), "pre_tokenizer": splitter}
+
+
+def _as_tokenizer_json(model: _Model, is_legacy: bool = True) -> Description:
     """`is_legacy`: the text after a special token gets a leading space too."""
-    trainer, normalizer = model.trainer_spec, model.normalizer_spec
-    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
-    scores, whole = _pieces(model, _Piece.NORMAL), sorted(_pieces(model, _Piece.USER_DEFINED), key=len, reverse=True)
+    trainer, normalizer = model.trainer, model.normalizer
+    ids = {piece: index for index, (piece, _, _) in enumerate(model.pieces)}
+    scores, whole = model.scores(_Piece.NORMAL), sorted(model.scores(_Piece.USER_DEFINED), key=len, reverse=True)
     if trainer.model_type == trainer.BPE:
         merges = descriptions.merges_of(sorted(scores, key=lambda piece: -scores[piece]), scores)
         core = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": bool(whole)}
-        core |= {"unk_token": model.pieces[trainer.unk_id].piece, "fuse_unk": True}
+        core |= {"unk_token": model.pieces[trainer.unk_id][0], "fuse_unk": True}
     else:  # Text must not match the names of bytes.
-        scores |= dict.fromkeys(_pieces(model, _Piece.BYTE), 8 * min(scores.values()))
+        scores |= dict.fromkeys(model.scores(_Piece.BYTE), 8 * min(scores.values()))
         core = {
             "type": "Unigram",
             "vocab": [(piece, scores.get(piece, 0.0)) for piece in ids],
@@ -120,7 +141,7 @@ def _as_tokenizer_json(model: Any, is_legacy: bool = True) -> Description:
         steps += [descriptions.replace(" {2,}", " ", "Regex"), descriptions.replace(r"\A | \z", "", "Regex")]
     if normalizer.add_dummy_prefix and is_legacy:
         steps.append({"type": "Prepend", "prepend": "▁"})
-    special = _pieces(model, _Piece.CONTROL, _Piece.UNKNOWN)
+    special = model.scores(_Piece.CONTROL, _Piece.UNKNOWN)
     return {
         "version": "1.0",
         "added_tokens": [descriptions.added_token(piece, ids[piece]) for piece in special],
