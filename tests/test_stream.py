@@ -238,9 +238,11 @@ def test_the_cache_serves_other_lengths_but_not_other_tokens(builds):
     assert read_documents("a.jsonl") == byte_ids(["two"])
 
 
-def test_damage_anywhere_in_a_block_is_mended():
-    config = ids_config(write_jsonl("a.jsonl", numbered_documents([500] * 20)), "data_split_bytes=1e6", "num_epoch=1")
-    expected = read_rows(config, batch_size=700)
+@pytest.mark.parametrize(("length", "rows"), [(16, 700), (512, 20)], ids=["parts of pages", "whole pages"])
+def test_damage_anywhere_in_a_block_is_mended(length, rows):
+    settings = ["data_split_bytes=1e6", "num_epoch=1", f"max_target_length={length}"]
+    config = ids_config(write_jsonl("a.jsonl", numbered_documents([500] * 20)), *settings)
+    expected = read_rows(config, batch_size=rows)
     (path,) = CACHE.glob("blocks/*/*")
     content = path.read_bytes()
     flips = [*range(0, 500, 7), *range(500, len(content), 2500), len(content) - 1]
@@ -248,7 +250,7 @@ def test_damage_anywhere_in_a_block_is_mended():
     for version in [b"", content[:30], content[:-1], content[:-2], content + b"ab", *damaged]:
         path.unlink()
         path.write_bytes(version)
-        assert_same(read_rows(config, batch_size=700), expected)
+        assert_same(read_rows(config, batch_size=rows), expected)
         assert path.read_bytes() == content
 
 
