@@ -120,7 +120,7 @@ def test_the_fast_path_equals_the_reference_on_any_text(options, spanning):
 
     @settings(max_examples=100 if spanning else 300)
     @given(st.lists(st.one_of(st.text(), st.sampled_from(WORDS), st.sampled_from(separators))).map("".join))
-    @example(" e\n\ne e  e▁ ▁e \n \n" + " " * 40)
+    @example(" e\n\ne\0e\n e  e▁ ▁e \n \n" + " " * 40)
     def check(text):
         assert fast([text])[0].tolist() == reference.encode(text)
 
