@@ -76,6 +76,18 @@ def test_the_real_rows_lead_and_none_is_thrown_away(corpus, overrides, rows, loa
         assert all((np.asarray(batch[field])[rows:] == -1).all() for batch in batches)
 
 
+def test_editing_or_donating_a_field_leaves_its_equal_alone(corpus, mesh):
+    config = ids_config(corpus, "global_batch_size=8")
+    expected = np.split(read_rows(config, 24)["inputs_segmentation"], 3)
+    with contextlib.closing(create_data_iterator(config, mesh)) as iterator:
+        edited, donated, whole = next(iterator.local_iterator), next(iterator), next(iterator)
+    edited["targets_segmentation"][:] = -7
+    negate = jax.jit(lambda tree: jax.tree.map(lambda values: -values, tree), donate_argnums=0)
+    negate(donated["targets_segmentation"]).block_until_ready()
+    found = [edited["inputs_segmentation"], donated["inputs_segmentation"], -negate(whole)["inputs_segmentation"]]
+    assert_same(jax.device_get(found), expected)
+
+
 class WithNumpyIterator:
     def as_numpy_iterator(self):
         return iter(BATCHES)

@@ -30,6 +30,7 @@ class HostShare:
 
     places: Sequence[range]
     turns: Turns = dataclasses.field(default_factory=Turns)
+    may_alias: bool = False  # Equal fields may be one array, since nobody will write to them.
 
 
 class BatchDataset(grain.IterDataset):  # type: ignore[misc]
@@ -112,7 +113,7 @@ class _Reader:
             wanted = range(places.start, min(places.stop, self._batch_size))
             found = stream.locate(first + wanted.start, first + wanted.stop) if wanted else []
             rows += [*found, *[None] * (len(wanted) - len(found))]
-        batch = stream.read(rows, sum(map(len, self._share.places)))
+        batch = stream.read(rows, sum(map(len, self._share.places)), self._share.may_alias)
         stream.look_ahead(position)
         epoch_rows = tuple(source.epoch_rows for source in stream.sources)
         has_chats = any(source.blocks.has_chats for source in stream.sources)

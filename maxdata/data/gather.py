@@ -12,12 +12,18 @@ PLACEHOLDER = -1
 Batch = dict[str, np.ndarray]
 
 
-def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int, has_masks: bool = False) -> Batch:
-    """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders."""
-    fields = _aligned_empty(len(FIELDS) * batch_rows * length).reshape(len(FIELDS), batch_rows, length)
+def gather(
+    rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int, has_masks: bool = False, may_alias: bool = False
+) -> Batch:
+    """Each row is a list of pieces; one without any is all padding. Rows after these are placeholders.
+
+    With `may_alias`, equal fields are one array, which saves a third of the writing.
+    """
+    count = 4 if may_alias and not has_masks else len(FIELDS)
+    fields = _aligned_empty(count * batch_rows * length).reshape(count, batch_rows, length)
     fields[:, len(rows) :] = PLACEHOLDER
-    real = fields[:, : len(rows)].reshape(len(FIELDS), -1)
-    inputs, positions, segments, targets, _, target_segments = real
+    real = fields[:, : len(rows)].reshape(count, -1)
+    inputs, positions, segments, targets = real[:4]
     # Most rows are one piece, so all start as that.
     fields[1, : len(rows)] = counting = np.arange(length, dtype=np.int32)
     segments.fill(1)
@@ -36,9 +42,11 @@ def gather(rows: Sequence[Sequence[np.ndarray]], batch_rows: int, length: int, h
             real[:3, start:end] = last_targets[end - 1] = 0
     targets[:-1] = inputs[1:]
     targets[list(last_targets)] = np.array(list(last_targets.values()))  # NumPy wraps the top bit only from an array.
+    if count == 4:
+        return dict(zip(FIELDS, [*fields, *fields[1:3]], strict=True))
     real[4:] = real[1:3]
     if has_masks:
-        target_segments[targets < 0] = 0
+        real[5, targets < 0] = 0
         inputs &= ~UNTRAINED
         targets &= ~UNTRAINED
     return dict(zip(FIELDS, fields, strict=True))

@@ -104,7 +104,7 @@ class Stream:
         by_source = [iter(source.locate(*span)) for source, *span in zip(self.sources, first, last, strict=True)]
         return [next(by_source[source]) for source in self._mixture.sources_of(start, stop, self._limits())]
 
-    def read(self, rows: Sequence[Row | None], batch_rows: int) -> Batch:
+    def read(self, rows: Sequence[Row | None], batch_rows: int, may_alias: bool = False) -> Batch:
         """None gives a row of padding. Placeholders fill the batch up to `batch_rows`."""
         try:
             for source in self.sources:
@@ -114,7 +114,7 @@ class Stream:
             pieces = [row.pieces() if row else () for row in rows]
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.\nMend that, then run again.") from None
-        return gather(pieces, batch_rows, self._config.max_target_length, has_masks=self._config.use_sft)
+        return gather(pieces, batch_rows, self._config.max_target_length, self._config.use_sft, may_alias)
 
     def look_ahead(self, position: Position) -> None:
         for source, rows, is_in_use in zip(self.sources, position.source_rows, self._is_in_use, strict=True):

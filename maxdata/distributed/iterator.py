@@ -1,5 +1,6 @@
 """Turns each host's NumPy batches into global jax.Arrays."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable
@@ -43,7 +44,7 @@ class MultiHostDataLoadIterator:
             raise ValueError("expansion_loading_factor_for_grain is not supported; set expansion_factor_real_data")
         if isinstance(dataloader, BatchDataset) and dataloader.share is None:
             layout = layout or BatchLayout(global_mesh, dataloader.batch_size)
-            dataloader = dataloader.with_share(layout.host_share())
+            dataloader = dataloader.with_share(dataclasses.replace(layout.host_share(), may_alias=True))
         self.dataloader, self.global_mesh, self.generate_padding_batch = dataloader, global_mesh, generate_padding_batch
         self.layout = layout
         self._start()

@@ -61,6 +61,8 @@ class LocalIterator(ClosingIterator):
         fetched = self.fetch()
         if fetched is None:
             raise StopIteration
+        if isinstance(self._iterator, BatchIterator):  # Its fields may share memory, and the caller may edit them.
+            return {field: values.copy() for field, values in fetched.host_batch.items()}
         return fetched.host_batch
 
     def fetch(self) -> Fetched | None:
