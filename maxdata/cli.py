@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from maxdata.commands import cache, compile, eval, export, generate, inspect, launch, prepare, train
+from maxdata.commands import cache, compile, eval, export, generate, inspect, launch, prepare, report, train
 from maxdata.errors import MaxdataError
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": generate,
     "export": export,
     "inspect": inspect,
+    "report": report,
     "prepare": prepare,
     "cache": cache,
     "compile": compile,

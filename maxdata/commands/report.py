@@ -1,0 +1,52 @@
+"""Write one HTML file with a run's curves, its spikes and their documents, its mixture and its config.
+
+  maxdata report CONFIG key=value ...
+  maxdata report RUN_FOLDER [RUN_FOLDER ...]
+
+Several runs are overlaid. The file opens offline. It holds text from the corpus, so take care where you send it.
+"""
+
+import argparse
+import os
+
+from maxdata.commands.arguments import path_and_overrides
+from maxdata.config import load_config
+from maxdata.errors import ConfigError, DataError
+from maxdata.log import logger
+from maxdata.storage import Location, is_url, keep_secrets, locate, publish
+
+_FILE_NAME = "report.html"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG | RUN_FOLDER", help="a run's config, or its folder")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value | RUN_FOLDER", help="or further runs")
+    parser.add_argument("--to", metavar="FILE", help=f"default: {_FILE_NAME} in the folder of the first run")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from maxdata.report.page import render
+    from maxdata.report.run import read_run
+
+    first, *others = path_and_overrides(arguments)
+    if is_url(first) or os.path.isdir(first):
+        for word in (word for word in others if "=" in word and not is_url(word) and not os.path.isdir(word)):
+            raise ConfigError(f"{word} is a setting, but {first} is a folder. Settings follow a config file.")
+        runs = [read_run(_place(folder)) for folder in (first, *others)]
+    else:
+        config = load_config(first, *others, needs_data=False)
+        runs = [read_run(config.run.directory, config)]
+    target = _place(arguments.to) if arguments.to else runs[0].path / _FILE_NAME
+    if arguments.to and (arguments.to.endswith("/") or os.path.isdir(arguments.to)):
+        target /= _FILE_NAME
+    page = render(runs).encode()
+    try:
+        publish(target, page)
+    except DataError as error:
+        raise DataError(f"{str(error).splitlines()[0]}\nName another place with --to.") from None
+    logger.info(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
+    return 0
+
+
+def _place(text: str) -> Location:
+    return locate(keep_secrets(text) if is_url(text) else os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,1 @@
+"""The HTML report of one or more runs. Nothing here imports JAX."""

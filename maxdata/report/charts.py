@@ -1,0 +1,87 @@
+"""The numbers that the page's script draws."""
+
+from typing import Any
+
+import numpy as np
+
+from maxdata.log import printable
+from maxdata.report.bins import Curve, rounded
+from maxdata.report.run import Run
+from maxdata.report.tables import source_names
+
+MOST_SOURCES_DRAWN = 10  # As many as there are colours.
+
+_SOURCE_POINTS, _MIXTURE_POINTS, _MIXTURE_LEAST_STEPS = 512, 128, 8
+_LENGTH_BINS_PER_DOUBLING = 2
+_CURVES = {
+    "loss": "learning/loss",
+    "gradient": "learning/raw_grad_norm",
+    "rate": "perf/per_device_tokens_per_sec",
+    "wait": "perf/data_wait_seconds",
+}
+
+
+def drawn_sources(run: Run) -> list[str]:
+    """Those that gave the most rows, in the order of the config."""
+    names = source_names(run)
+    largest = sorted(names, key=lambda name: -run.metrics.steps.total(f"source_rows/{name}"))[:MOST_SOURCES_DRAWN]
+    return [name for name in names if name in largest]
+
+
+def chart_data(run: Run, label: str) -> dict[str, Any]:
+    metrics, names = run.metrics, drawn_sources(run)
+    evaluated = [key for key in metrics.evaluations.tables if key.startswith("eval_source_loss/")]
+    shares = _actual_shares(run, names)
+    return {name: metrics.steps.curve(key) for name, key in _CURVES.items()} | {
+        "name": printable(label),
+        "steps": [metrics.first_step, metrics.steps_done - 1],
+        "evaluation": metrics.evaluations.curve("eval/avg_loss"),
+        "restarts": metrics.restarts,
+        "spikes": [
+            {"step": spike.step, "chart": "gradient" if "grad" in spike.metric else "loss", "value": value}
+            for spike, value in zip(metrics.spikes, rounded(np.array([s.value for s in metrics.spikes])), strict=True)
+        ],
+        "sources": [
+            {
+                "name": printable(name),
+                "loss": metrics.steps.curve(f"source_loss/{name}", _SOURCE_POINTS),
+                "actual": shares.get(name),
+                "planned": _planned_share(run, name),
+                "lengths": _histogram(run.lengths[name]) if name in run.lengths else None,
+            }
+            for name in names
+        ],
+        "evaluated": [
+            {"name": printable(key.partition("/")[2]), "loss": metrics.evaluations.curve(key, _SOURCE_POINTS)}
+            for key in evaluated[:MOST_SOURCES_DRAWN]
+        ],
+    }
+
+
+def _actual_shares(run: Run, names: list[str]) -> dict[str, Curve]:
+    """Over several steps at a time, since one batch holds only whole rows."""
+    steps = run.metrics.steps
+    points = int(np.clip(steps.records // _MIXTURE_LEAST_STEPS, 2, _MIXTURE_POINTS))
+    rows = {name: steps.coarse(f"source_rows/{name}", points)[1] for name in run.metrics.source_names}
+    if not rows:
+        return {}
+    total = np.sum(list(rows.values()), axis=0)
+    x = steps.steps(points)[total > 0].tolist()
+    return {name: {"x": x, "y": rounded(rows[name][total > 0] / total[total > 0])} for name in names if name in rows}
+
+
+def _planned_share(run: Run, name: str) -> Curve | None:
+    if name not in run.sources or not run.history.phases:
+        return None
+    last = run.metrics.steps_done - 1
+    shares = {run.history.steps_for(row): each.get(run.sources.index(name), 0) for row, each in run.history.shares()}
+    shares = {step: share for step, share in shares.items() if step <= last}
+    return {"x": [*shares, last], "y": [*shares.values(), shares[max(shares)]]} if shares else None
+
+
+def _histogram(lengths: np.ndarray) -> Curve:
+    """The share of documents from each length to the next."""
+    bins = np.floor(np.log2(lengths) * _LENGTH_BINS_PER_DOUBLING).astype(int)
+    counts = np.bincount(bins - bins.min())
+    edges = np.ceil(2 ** ((bins.min() + np.arange(len(counts) + 1)) / _LENGTH_BINS_PER_DOUBLING)).tolist()
+    return {"x": [edges[0], *edges], "y": [0, *rounded(counts / len(lengths)), 0]}

@@ -1,0 +1,66 @@
+"""What a report takes from the corpus itself: the text of rows, the lengths of documents, and accounts up to date."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+
+from maxdata.config.schema import BYTE_TOKENIZER
+from maxdata.data.blocks import UNTRAINED
+from maxdata.data.corpus import Corpus
+from maxdata.data.source import Row, Source
+from maxdata.errors import DataError
+
+_MOST_PIECES, _TOKENS_PER_ROW, _LEAST_TOKENS_PER_PIECE = 16, 1024, 64
+_PROBES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Excerpt:
+    """The start of one piece of a row."""
+
+    file: str
+    record: int
+    tokens: int
+    tokens_shown: int
+    spans: list[tuple[str, bool]]  # Text, and whether it carries loss.
+
+
+@dataclasses.dataclass(frozen=True)
+class RowText:
+    excerpts: list[Excerpt]
+    pieces: int
+
+
+def read_row(row: Row, corpus: Corpus) -> RowText:
+    has_text = row.source.blocks.recipe.tokenizer or corpus.config.tokenizer_path not in ("", BYTE_TOKENIZER)
+    decode = corpus.cookbook.tokenizer.decode if has_text else lambda ids: " ".join(map(str, ids))
+    pieces = row.pieces()
+    most = max(_TOKENS_PER_ROW // len(pieces), _LEAST_TOKENS_PER_PIECE)
+    excerpts = []
+    for piece, (file, record) in list(zip(pieces, row.documents(), strict=True))[:_MOST_PIECES]:
+        ids = piece[:most].astype(np.int32)
+        edges = [0, *(np.flatnonzero(np.diff(ids < 0)) + 1), len(ids)]
+        runs = [ids[start:stop] for start, stop in itertools.pairwise(edges)]
+        spans = [(decode((run & ~UNTRAINED).tolist()), bool(run[0] >= 0)) for run in runs]
+        excerpts.append(Excerpt(file, record, len(piece), len(ids), spans))
+    return RowText(excerpts, len(pieces))
+
+
+def sample_lengths(source: Source, rows_read: int, most_blocks: int) -> np.ndarray:
+    """The tokens of each document in some of the blocks that the run has drawn on."""
+    source.reach(rows_read)
+    rows = min(rows_read, source.epoch_rows or rows_read)
+    lengths: dict[int, np.ndarray] = {}
+    for place in np.random.default_rng(0).choice(rows, min(rows, _PROBES), replace=False).tolist():
+        (row,) = source.locate(place, place + 1)
+        if row.block not in lengths:
+            lengths[row.block] = source.blocks.packed(row.block, row.epoch, row.checksum)[0].document_tokens
+        if len(lengths) == most_blocks:
+            break
+    return np.concatenate([np.empty(0, np.int32), *lengths.values()])
+
+
+def require_place(source: Source, corpus: Corpus) -> None:
+    if not next(files.root for files in corpus.sources if files.settings is source.settings):
+        raise DataError(f"The run does not know where {source.settings.name} lies.")

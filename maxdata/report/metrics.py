@@ -1,0 +1,153 @@
+"""Reads metrics.jsonl once, in bounded memory. From the end, so that the last try at a step is the one that counts."""
+
+import dataclasses
+import heapq
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+import pydantic
+
+from maxdata.errors import DataError
+from maxdata.report.bins import Bins, Record
+from maxdata.storage import Location, open_file
+
+MOST_MARKS = 200  # Of spikes, and of restarts.
+
+_CHUNK_BYTES = 2**22
+_STEP_KEYS = (
+    "learning/loss",
+    "learning/raw_grad_norm",
+    "learning/total_weights",
+    "perf/step_time_seconds",
+    "perf/data_wait_seconds",
+    "perf/per_device_tokens_per_sec",
+    "source_",
+)
+_EVALUATION_KEYS = ("eval/avg_loss", "eval_source_loss/")
+
+
+class BlamedRow(pydantic.BaseModel):
+    row: pydantic.NonNegativeInt
+    source: str | None = None
+    loss: float | None = None
+
+
+class Spike(pydantic.BaseModel):
+    step: int
+    metric: str
+    value: float
+    usual: float
+    rows: list[BlamedRow] = []
+
+    @property
+    def size(self) -> float:
+        return self.value / self.usual if self.usual > 0 and not math.isnan(self.value) else math.inf
+
+
+@dataclasses.dataclass
+class Metrics:
+    steps: Bins = dataclasses.field(default_factory=Bins)
+    evaluations: Bins = dataclasses.field(default_factory=Bins)
+    latest: Record = dataclasses.field(default_factory=dict)  # Of the last step.
+    latest_evaluation: Record = dataclasses.field(default_factory=dict)
+    first_step: int = 0
+    spikes: list[Spike] = dataclasses.field(default_factory=list)  # The largest first.
+    spike_count: int = 0
+    restarts: list[int] = dataclasses.field(default_factory=list)  # The first step after each, the latest first.
+    restart_count: int = 0
+    unreadable_lines: int = 0
+    not_finite: dict[str, int] = dataclasses.field(default_factory=dict)  # For each key, the first such step.
+
+    @property
+    def steps_done(self) -> int:
+        return self.latest.get("step", -1) + 1
+
+    @property
+    def source_names(self) -> list[str]:
+        return [key.partition("/")[2] for key in self.steps.tables if key.startswith("source_rows/")]
+
+
+def read_metrics(path: Location) -> Metrics:
+    metrics = Metrics()
+    floor = evaluation_floor = math.inf  # Steps from here on have been seen.
+    was_launch = False
+    for lines in _lines_from_the_end(path):
+        steps, evaluations = [], []
+        for line in lines:
+            if not (record := _parse(line, metrics)):
+                continue
+            step = record["step"]
+            if "learning/loss" not in record:
+                if "eval/avg_loss" in record and step < min(floor, evaluation_floor):
+                    evaluation_floor = step
+                    evaluations.append(record)
+            elif step >= floor:
+                was_launch = True
+            else:
+                if was_launch:  # Only now is it known that a step came before that launch.
+                    metrics.restart_count += 1
+                    metrics.restarts += [int(floor)] * (metrics.restart_count <= MOST_MARKS)
+                floor, was_launch = step, "launch/hosts" in record
+                steps.append(record)
+        _add(metrics, steps, evaluations)
+    return metrics
+
+
+def _add(metrics: Metrics, steps: list[Record], evaluations: list[Record]) -> None:
+    for bins, records, keys in (
+        (metrics.steps, steps, _STEP_KEYS),
+        (metrics.evaluations, evaluations, _EVALUATION_KEYS),
+    ):
+        bins.add(records, sorted(key for key in set().union(*records) if key.startswith(keys)))
+    if steps:
+        metrics.latest, metrics.first_step = metrics.latest or steps[0], steps[-1]["step"]
+    if evaluations:
+        metrics.latest_evaluation = metrics.latest_evaluation or evaluations[0]
+    for record in [record for record in steps if "spike" in record]:
+        try:
+            metrics.spikes.append(Spike.model_validate(record["spike"] | {"step": record["step"]}))
+            metrics.spike_count += 1
+        except (TypeError, ValueError):
+            metrics.unreadable_lines += 1
+    metrics.spikes = heapq.nlargest(MOST_MARKS, metrics.spikes, key=lambda spike: spike.size)
+
+
+def _parse(line: bytes, metrics: Metrics) -> Record | None:
+    record: Any = None
+    try:
+        record, odd_keys = orjson.loads(line), []
+    except ValueError:  # It takes neither NaN nor Infinity.
+        try:
+            record = json.loads(line)
+            odd_keys = [key for key, value in record.items() if isinstance(value, float) and not math.isfinite(value)]
+        except (ValueError, AttributeError, RecursionError):
+            odd_keys = []
+    if type(record) is not dict or type(record.get("step")) is not int or record["step"] < 0:
+        metrics.unreadable_lines += bool(line.strip())
+        return None
+    for key in odd_keys:
+        metrics.not_finite[key] = record["step"]
+    return record
+
+
+def _lines_from_the_end(path: Location) -> Iterator[list[bytes]]:
+    """A last line without its newline is still being written, and is left out."""
+    try:
+        with open_file(str(path)) as file:
+            stop, rest, is_at_end = file.seek(0, os.SEEK_END), b"", True
+            while stop:
+                start = file.seek(max(stop - _CHUNK_BYTES, 0))
+                lines = (file.read(stop - start) + rest).split(b"\n")
+                if is_at_end:
+                    lines.pop()
+                    is_at_end = not lines
+                stop, rest = start, lines.pop(0) if start and lines else b""
+                yield lines[::-1]
+    except FileNotFoundError:  # The run has not finished a step.
+        return
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,150 @@
+"""All that a report says of one run. What cannot be read is left out, with the reason."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from maxdata.config import Config, load_config, to_yaml
+from maxdata.credentials import without_secrets
+from maxdata.data.accounting import Account, take_account
+from maxdata.data.corpus import Corpus
+from maxdata.data.history import History
+from maxdata.data.mixture import Stage
+from maxdata.data.stream import Stream
+from maxdata.errors import DataError, MaxdataError
+from maxdata.log import logger
+from maxdata.report.documents import RowText, read_row, require_place, sample_lengths
+from maxdata.report.metrics import Metrics, read_metrics
+from maxdata.storage import Location, read_document
+from maxdata.training.replay import follow_run
+from maxdata.training.run_folder import ACCOUNTING_VERSION, RunFolder
+
+SPIKES_WITH_TEXT, ROWS_PER_SPIKE = 20, 3
+_SAMPLED_BLOCKS, _MOST_BLOCKS_PER_SOURCE = 64, 16
+
+
+@dataclasses.dataclass
+class Run:
+    path: Location
+    metrics: Metrics
+    history: History = dataclasses.field(default_factory=History)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sources: list[str] = dataclasses.field(default_factory=list)  # In the order of a stage's weights.
+    accounts: list[Account] = dataclasses.field(default_factory=list)
+    accounted_steps: int = 0
+    counted_from_step: int = 0  # Of the accounts' trained rows and tokens.
+    texts: dict[tuple[int, int], RowText] = dataclasses.field(default_factory=dict)  # By step and row.
+    lengths: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    problems: list[str] = dataclasses.field(default_factory=list)  # Why documents are missing.
+
+    @property
+    def name(self) -> str:
+        return str(self.settings.get("run_name") or self.metrics.latest.get("run_name") or self.path.name)
+
+
+def read_run(path: Location, given: Config | None = None) -> Run:
+    """`given` stands in where the run's own config is missing, or no longer finds the data."""
+    folder = RunFolder(path)
+    history = folder.read_history()
+    run = Run(path, read_metrics(folder.metrics), history or History())
+    if not history and not run.metrics.latest:
+        raise DataError(f"There is no run in {path}.\nGive a run's folder, or its config with its run_name.")
+    saved = _read_saved_config(path / "config.yml")
+    run.settings = _parse(saved or (to_yaml(given) if given else ""), path)
+    if manifest := folder.read_manifest():
+        run.sources = [source["name"] for source in manifest.sources]
+        first_stage = Stage(0, [source["weight"] for source in manifest.sources])  # Version 1 kept no others.
+        run.history = dataclasses.replace(run.history, stages=run.history.stages or [first_stage])
+    if folder.read_accounts():
+        stored = read_document(path / "data" / "accounting.json", ACCOUNTING_VERSION)
+        run.accounts, run.accounted_steps = stored["sources"], stored["steps_done"]
+        run.counted_from_step = stored["trained_counted_from_step"]
+    if corpus := run.metrics.latest and _find_corpus(run, saved, given):
+        with _noting(run.problems), contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+            _read_data(run, corpus, stream)
+    run.problems = list(dict.fromkeys(run.problems))
+    if run.problems and run.sources:
+        logger.warning(f"The report of {run.name} lacks documents. {run.problems[0]}")
+    return run
+
+
+def _read_saved_config(path: Location) -> str:
+    try:
+        return path.read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse(config: str, path: Location) -> dict[str, Any]:
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(settings := yaml.safe_load(config) or {}, dict):
+            return settings
+    raise DataError(f"{path}/config.yml does not hold `key: value` lines.\nRestore it, or move it away.")
+
+
+def _find_corpus(run: Run, saved: str, given: Config | None) -> Corpus | None:
+    configs, problems = [given] if given else [], []
+    if not saved and not given:
+        problems.append("The folder has no config.yml. Give the run's config in place of the folder.")
+    elif saved and run.settings.get("plugins") and run.settings["plugins"] != list(given.plugins if given else ()):
+        # A folder may have come from someone else.
+        problems.append("The run uses plugins, and a folder's code is not run. Give its config.yml in its place.")
+    elif saved:
+        with _noting(problems), tempfile.TemporaryDirectory() as temporary:
+            Path(temporary, "config.yml").write_text(saved, encoding="utf-8")  # The run may lie in a store.
+            configs.insert(0, load_config(Path(temporary, "config.yml"), needs_data=False))
+    for config in configs:
+        with _noting(problems):
+            corpus, history = follow_run(_moved_to(run.path, config))
+            if history:
+                return corpus
+            problems.append("The files are no longer those that the run read.")
+    run.problems = problems[:1]
+    return None
+
+
+def _moved_to(path: Location, config: Config) -> Config:
+    place = {"base_output_directory": str(path.parent), "run_name": path.name}
+    return (
+        config if config.run.directory == path else dataclasses.replace(config, run=config.run.model_copy(update=place))
+    )
+
+
+def _read_data(run: Run, corpus: Corpus, stream: Stream) -> None:
+    """Touches only the blocks of the rows that it shows, and those of the sample."""
+    position = stream.position(run.history.rows_of_step(run.metrics.steps_done - 1).stop)
+    if run.accounted_steps != run.metrics.steps_done:  # Accounts are stored when a launch ends.
+        run.accounts, run.accounted_steps = take_account(corpus, position), run.metrics.steps_done
+    for spike in sorted(run.metrics.spikes[:SPIKES_WITH_TEXT], key=lambda spike: spike.step):
+        wanted = run.history.rows_of_step(spike.step)
+        rows = stream.locate(wanted.start, wanted.stop)
+        for place in (blamed.row for blamed in spike.rows[:ROWS_PER_SPIKE] if blamed.row < len(rows)):
+            with _noting(run.problems):
+                require_place(rows[place].source, corpus)
+                run.texts[spike.step, place] = read_row(rows[place], corpus)
+    blocks = min(max(_SAMPLED_BLOCKS // len(stream.sources), 1), _MOST_BLOCKS_PER_SOURCE)
+    for source, rows_read in zip(stream.sources, position.source_rows, strict=True):
+        with _noting(run.problems):
+            if rows_read:
+                require_place(source, corpus)
+                run.lengths[source.settings.name] = sample_lengths(source, rows_read, blocks)
+
+
+@contextlib.contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    """A message's later lines tell how to go on training, which is not the question here."""
+    try:
+        yield
+    except OSError as error:
+        problems.append(without_secrets(f"Cannot read {error.filename}: {error.strerror}."))
+    except MaxdataError as error:
+        first, *others = without_secrets(str(error)).splitlines()
+        problems.append(" ".join([first, *(line.strip() for line in others if line.startswith(" "))]))
