@@ -7,7 +7,7 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs s3-server reference tpu-compiler
+.PHONY: demo test quick lint docs s3-server reference tpu-compiler browser
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
@@ -32,6 +32,11 @@ s3-server: ## Fetch the S3 server for the tests, unless it is on PATH. Without i
 	@command -v weed >/dev/null || test -x "$(TOOLS)/bin/weed" \
 		|| micromamba create --yes --quiet --prefix "$(TOOLS)" --channel conda-forge $(SEAWEEDFS) \
 		|| echo "Could not fetch SeaweedFS with micromamba, so the S3 tests cannot run."
+
+browser: ## Install Chromium for the report's tests, unless it is on PATH. Needs apt, as root
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
+		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } \
+		|| echo "Could not install Chromium with apt-get, so the report's browser tests cannot run."
 
 tpu-compiler: .libtpu/.installed ## libtpu, apart from .venv so that JAX does not look for a TPU in each job
 

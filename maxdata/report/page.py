@@ -5,7 +5,6 @@ import hashlib
 import importlib.metadata
 import importlib.resources
 import math
-import shlex
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ import jinja2
 from maxdata.log import printable
 from maxdata.report import charts, tables
 from maxdata.report.run import ROWS_PER_SPIKE, SPIKES_WITH_TEXT, Run
+from maxdata.training.spikes import inspect_command
 
 _MISSING = "–"
 
@@ -30,7 +30,7 @@ def render(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(count=_count, figure=_figure, percent=_percent, quoted=shlex.quote)
+    environment.filters.update(count=_count, figure=_figure, percent=_percent)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html").render(
         runs=runs,
@@ -38,6 +38,7 @@ def render(runs: Sequence[Run]) -> str:
         data=[charts.chart_data(run, label) for run, label in zip(runs, labels, strict=True)],
         tables=tables,
         charts=charts,
+        inspect_command=inspect_command,
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
         style=_text_of(__package__, "report.css"),

@@ -112,10 +112,8 @@ def _find_corpus(run: Run, saved: str, given: Config | None) -> Corpus | None:
 
 
 def _moved_to(path: Location, config: Config) -> Config:
-    place = {"base_output_directory": str(path.parent), "run_name": path.name}
-    return (
-        config if config.run.directory == path else dataclasses.replace(config, run=config.run.model_copy(update=place))
-    )
+    moved = config.run.model_copy(update={"base_output_directory": str(path.parent), "run_name": path.name})
+    return config if config.run.directory == path else dataclasses.replace(config, run=moved)
 
 
 def _read_data(run: Run, corpus: Corpus, stream: Stream) -> None:

@@ -34,7 +34,7 @@ def source_names(run: Run) -> list[str]:
 def accounting(run: Run) -> tuple[list[Account], range]:
     """Each source's account with its shares, and the steps whose rows and tokens it counts."""
     metrics, stored = run.metrics, {account["source"]: account for account in run.accounts}
-    accounts = [{"source": name} | stored.get(name, {}) for name in source_names(run)]
+    accounts: list[Account] = [{"source": name} | stored.get(name, {}) for name in source_names(run)]
     steps = range(run.counted_from_step, run.accounted_steps)
     measured = max((metrics.steps.count(f"source_rows/{name}") for name in source_names(run)), default=0)
     if measured and (steps.stop != metrics.steps_done or not any("rows_trained" in each for each in accounts)):
