@@ -32,7 +32,11 @@ def step(number, loss=2.0, **others):
 
 
 def spike(number, value, rows=(0,)):
-    return step(number, value, spike={"metric": "learning/loss", "value": value, "usual": 2, "rows": [{"row": row} for row in rows]})
+    return step(
+        number,
+        value,
+        spike={"metric": "learning/loss", "value": value, "usual": 2, "rows": [{"row": row} for row in rows]},
+    )
 
 
 def write_metrics(records, folder=".", tail=""):
@@ -110,6 +114,16 @@ def test_the_planned_shares_follow_stages_and_skips():
     assert planned["a"] == pytest.approx(16 * 2 / 10 + 64 * 2 / 9)
 
 
+def test_the_documents_are_those_of_the_step_after_stages_and_skips():
+    folder = stored_run(2)
+    write_metrics([spike(3, 5, rows=[15, 1, 6]), spike(10, 5, rows=[0, 1, 2])], folder)
+    texts = read_run(folder, load_config("stored.yml")).texts
+    rows = {(row["step"], row["row"]): row for row in inspect("stored.yml", "--steps=3:11")}
+    assert len(texts) == 6
+    for place, text in texts.items():
+        assert [{"file": each.file, "record": each.record} for each in text.excerpts] == rows[place]["documents"]
+
+
 def test_a_chat_is_shown_with_what_carries_no_loss():
     folder = stored_run(3)
     write_metrics([step(0), spike(1, 5, rows=[2])], folder)
@@ -117,7 +131,7 @@ def test_a_chat_is_shown_with_what_carries_no_loss():
     row = inspect("stored.yml", "--steps=1")[2]
     answers = [token for token, segment in zip(row["targets"], row["targets_segmentation"], strict=True) if segment]
     shown = "".join(re.findall(r'<span class="">(.*?)</span>', (folder / "report.html").read_text(), re.S))
-    assert answers and shown.replace("&lt;/s&gt;", "") == bytes(token for token in answers if token < 256).decode()
+    assert answers and re.sub("&lt;/?s&gt;", "", shown) == bytes(token for token in answers if token < 256).decode()
 
 
 def test_mistakes_are_named(capsys):
@@ -155,6 +169,7 @@ def trained(tmp_path_factory):
     sources = [{"name": SOURCE, "files": "a.jsonl", "weight": 3}, {"name": "plain", "files": "b.jsonl"}]
     settings = [f"sources={json.dumps(sources)}", f"run_name={RUN}", "grain_eval_files=b.jsonl", "eval_interval=20"]
     settings += ["packing=false", "enable_data_shuffling=false", "max_target_length=128", "global_batch_size=4"]
+    settings += ["base_num_decoder_layers=1", "num_vocab_tiling=1", "remat_policy=none", "eval_steps=1"]
     train(*settings, "steps=40", "learning_rate=0.03", "enable_checkpointing=false", cwd=work)
     return work / "out" / RUN
 
@@ -196,7 +211,9 @@ def copy_of(trained, name):
 @pytest.mark.slow
 def test_in_a_browser_a_spike_leads_to_its_documents_and_markup_stays_text(trained, page):
     folder, steps = copy_of(trained, "run"), metrics(trained)
-    garbage = max((each for each in steps if "spike" in each), key=lambda each: each["spike"]["value"] / each["spike"]["usual"])
+    garbage = max(
+        (each for each in steps if "spike" in each), key=lambda each: each["spike"]["value"] / each["spike"]["usual"]
+    )
     lines = metrics(trained, having="step")
     lines[4] |= {"launch/hosts": 1} | spike(lines[4]["step"], 99.0)  # It is the largest, so it is shown first.
     write_metrics(lines, folder)

@@ -11,14 +11,7 @@ from maxdata.report.tables import source_names
 
 MOST_SOURCES_DRAWN = 10  # As many as there are colours.
 
-_SOURCE_POINTS, _MIXTURE_POINTS, _MIXTURE_LEAST_STEPS = 512, 128, 8
 _LENGTH_BINS_PER_DOUBLING = 2
-_CURVES = {
-    "loss": "learning/loss",
-    "gradient": "learning/raw_grad_norm",
-    "rate": "perf/per_device_tokens_per_sec",
-    "wait": "perf/data_wait_seconds",
-}
 
 
 def drawn_sources(run: Run) -> list[str]:
@@ -30,11 +23,16 @@ def drawn_sources(run: Run) -> list[str]:
 
 def chart_data(run: Run, label: str) -> dict[str, Any]:
     metrics, names = run.metrics, drawn_sources(run)
-    evaluated = [key for key in metrics.evaluations.tables if key.startswith("eval_source_loss/")]
+    evaluated = [key.partition("/")[2] for key in metrics.evaluations.tables if key.startswith("eval_source_loss/")]
+    points = int(np.clip(metrics.steps.records // 4, 100, 512))  # A small chart of every step would be all noise.
     shares = _actual_shares(run, names)
-    return {name: metrics.steps.curve(key) for name, key in _CURVES.items()} | {
+    return {
         "name": printable(label),
         "steps": [metrics.first_step, metrics.steps_done - 1],
+        "loss": metrics.steps.curve("learning/loss"),
+        "gradient": metrics.steps.curve("learning/raw_grad_norm"),
+        "rate": metrics.steps.curve("perf/per_device_tokens_per_sec", points),
+        "wait": metrics.steps.curve("perf/data_wait_seconds", points),
         "evaluation": metrics.evaluations.curve("eval/avg_loss"),
         "restarts": metrics.restarts,
         "spikes": [
@@ -44,7 +42,7 @@ def chart_data(run: Run, label: str) -> dict[str, Any]:
         "sources": [
             {
                 "name": printable(name),
-                "loss": metrics.steps.curve(f"source_loss/{name}", _SOURCE_POINTS),
+                "loss": metrics.steps.curve(f"source_loss/{name}", points),
                 "actual": shares.get(name),
                 "planned": _planned_share(run, name),
                 "lengths": _histogram(run.lengths[name]) if name in run.lengths else None,
@@ -52,8 +50,8 @@ def chart_data(run: Run, label: str) -> dict[str, Any]:
             for name in names
         ],
         "evaluated": [
-            {"name": printable(key.partition("/")[2]), "loss": metrics.evaluations.curve(key, _SOURCE_POINTS)}
-            for key in evaluated[:MOST_SOURCES_DRAWN]
+            {"name": printable(name), "loss": metrics.evaluations.curve(f"eval_source_loss/{name}", points)}
+            for name in evaluated[:MOST_SOURCES_DRAWN]
         ],
     }
 
@@ -61,7 +59,7 @@ def chart_data(run: Run, label: str) -> dict[str, Any]:
 def _actual_shares(run: Run, names: list[str]) -> dict[str, Curve]:
     """Over several steps at a time, since one batch holds only whole rows."""
     steps = run.metrics.steps
-    points = int(np.clip(steps.records // _MIXTURE_LEAST_STEPS, 2, _MIXTURE_POINTS))
+    points = int(np.clip(steps.records // 10, 2, 128))
     rows = {name: steps.coarse(f"source_rows/{name}", points)[1] for name in run.metrics.source_names}
     if not rows:
         return {}

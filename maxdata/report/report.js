@@ -10,9 +10,9 @@ const shortened = (text) => ([...text].length > 32 ? `…${[...text].slice(-31).
 const ALONE = runs.length === 1;
 
 // A chart's series are runs or sources: each has a name, a colour and traces.
-const series = (items, traces) =>
+const series = (items, traces, place = (item, at) => at) =>
   items.map((item, at) => {
-    const tone = colour(`c${at % 10}`);
+    const tone = colour(`c${place(item, at) % 10}`);
     return { name: item.name, tone, traces: traces(item, tone, at).flat().filter(Boolean) };
   });
 const ofRuns = (traces, axes) => ({ series: series(runs, traces), overlays: true, ...axes });
@@ -25,28 +25,29 @@ const CHARTS = {
   wait: () =>
     ofRuns((run, tone) => line(run.wait, tone), { y: { type: "log", dtick: 1, tickformat: "~s", ticksuffix: "s" } }),
   sourceLoss: (run) => ({ series: series(run.sources, (source, tone) => line(source.loss, tone)), mayBeLog: true }),
-  evaluated: (run) => ({
-    series: series(run.evaluated.length > 1 ? run.evaluated : [], (source, tone) => line(source.loss, tone)),
-    mayBeLog: true,
-  }),
+  evaluated: (run) => {
+    const names = [...new Set([...run.sources, ...run.evaluated].map(({ name }) => name))]; // A source keeps its colour.
+    const sources = run.evaluated.length > 1 ? run.evaluated : [];
+    return { series: series(sources, (source, tone) => line(source.loss, tone), ({ name }) => names.indexOf(name)), mayBeLog: true };
+  },
   mixture: (run) => ({
     series: series(run.sources, (source, tone) => [
-      source.planned && { ...source.planned, ...stairs(tone), hoverinfo: "skip", line: { color: tone, shape: "hv", width: 1, dash: "4px,3px" } },
+      source.planned && { ...source.planned, ...stairs(`${tone}48`, 7), label: "planned" },
       line(source.actual, tone),
     ]),
     y: { rangemode: "tozero", tickformat: ".0%", hoverformat: ".1%" },
   }),
   lengths: (run) => ({
     series: series(run.sources, (source, tone) => [
-      source.lengths && { ...source.lengths, ...stairs(tone), fill: "tozeroy", fillcolor: `${tone}22` },
+      source.lengths && { ...source.lengths, ...stairs(tone, 1.5), fill: "tozeroy", fillcolor: `${tone}22` },
     ]),
     x: { type: "log", dtick: 1, tickformat: "~s", fixedrange: true },
     y: { rangemode: "tozero", tickformat: ".0%", hoverformat: ".1%" },
   }),
 };
 
-function stairs(tone) {
-  return { mode: "lines", line: { color: tone, shape: "hv", width: 1.5 } };
+function stairs(color, width) {
+  return { mode: "lines", line: { color, width, shape: "hv" } };
 }
 
 // Where a point stands for several steps, a band behind their mean reaches from the lowest to the highest.

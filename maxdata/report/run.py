@@ -105,7 +105,7 @@ def _find_corpus(run: Run, saved: str, given: Config | None) -> Corpus | None:
         with _noting(problems):
             corpus, history = follow_run(_moved_to(run.path, config))
             if history:
-                return corpus
+                return dataclasses.replace(corpus, stages=history.stages)
             problems.append("The files are no longer those that the run read.")
     run.problems = problems[:1]
     return None
