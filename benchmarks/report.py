@@ -17,13 +17,14 @@ from pathlib import Path
 import orjson
 
 SPIKE_PERIOD, EVALUATION_PERIOD, LAUNCH_PERIOD, TARGET = 500, 1000, 50_000, 1.5
+SOURCES = ("asyncio", "email", "http", "logging")
 MAXDATA = [sys.executable, "-m", "maxdata"]
 
 
 def train(work: Path) -> Path:
-    sources = [{"name": name, "files": f"{{stdlib}}/{name}/*.py"} for name in ("asyncio", "email", "http", "logging")]
+    sources = [{"name": name, "files": f"{{stdlib}}/{name}/*.py"} for name in SOURCES]
     settings = [f"sources={json.dumps(sources)}", f"base_output_directory={work}", "run_name=long", "steps=2"]
-    settings += ["held_out_fraction=0.1", "eval_interval=1", "eval_steps=1", "enable_tensorboard=false"]
+    settings += ["grain_eval_files={stdlib}/json/*.py", "eval_interval=1", "eval_steps=1", "enable_tensorboard=false"]
     subprocess.run([*MAXDATA, "train", "base.yml", *settings], check=True, stdout=subprocess.DEVNULL)
     return work / "long"
 
@@ -39,7 +40,7 @@ def stretch(metrics: Path, real: list[dict], steps: int) -> None:
             record |= {key: value * noise.uniform(0.9, 1.1) for key, value in record.items() if key.startswith("perf/")}
             if step % SPIKE_PERIOD == SPIKE_PERIOD - 1:
                 record["learning/loss"] = value = loss * (1.1 + noise.expovariate(10))
-                rows = [{"row": row, "loss": value} for row in range(3)]
+                rows = [{"row": row, "source": name, "loss": value} for row, name in enumerate(SOURCES[:3])]
                 record["spike"] = {"metric": "learning/loss", "value": value, "usual": loss, "rows": rows}
             file.write(orjson.dumps(record) + b"\n")
             if step % EVALUATION_PERIOD == EVALUATION_PERIOD - 1:

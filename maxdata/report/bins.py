@@ -1,5 +1,6 @@
 """Any number of records in a fixed room: neighbours share a bin, which keeps their mean and their extremes."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def _folded(table: Any, starts: Any) -> np.ndarray:
 
 def _column(records: Sequence[Record], key: str) -> np.ndarray:
     """NaN where a record has no finite number."""
-    values = [record.get(key) for record in records]
+    values = list(map(dict.get, records, itertools.repeat(key)))
     try:
         column = np.fromiter(values, float, len(values))
     except (TypeError, ValueError):

@@ -6,7 +6,7 @@ import numpy as np
 
 from maxdata.log import printable
 from maxdata.report.bins import Curve, rounded
-from maxdata.report.run import Run
+from maxdata.report.run import SPIKES_WITH_TEXT, Run
 from maxdata.report.tables import source_names
 
 MOST_SOURCES_DRAWN = 10  # As many as there are colours.
@@ -36,8 +36,13 @@ def chart_data(run: Run, label: str) -> dict[str, Any]:
         "evaluation": metrics.evaluations.curve("eval/avg_loss"),
         "restarts": metrics.restarts,
         "spikes": [
-            {"step": spike.step, "chart": "gradient" if "grad" in spike.metric else "loss", "value": value}
-            for spike, value in zip(metrics.spikes, rounded(np.array([s.value for s in metrics.spikes])), strict=True)
+            {
+                "step": spike.step,
+                "chart": "gradient" if spike.is_of_gradient else "loss",
+                "value": spike.value if np.isfinite(spike.value) else None,
+                "isLarge": rank < SPIKES_WITH_TEXT,
+            }
+            for rank, spike in enumerate(metrics.spikes)
         ],
         "sources": [
             {

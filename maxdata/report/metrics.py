@@ -44,8 +44,17 @@ class Spike(pydantic.BaseModel):
     rows: list[BlamedRow] = []
 
     @property
+    def is_of_gradient(self) -> bool:
+        return self.metric != "learning/loss"
+
+    @property
     def size(self) -> float:
         return self.value / self.usual if self.usual > 0 and not math.isnan(self.value) else math.inf
+
+    @property
+    def rank(self) -> float:
+        """Gradients swing further than losses, so one ten times the usual counts as much as a loss 26% above it."""
+        return max(self.size, 0) ** (0.1 if self.is_of_gradient else 1)
 
 
 @dataclasses.dataclass
@@ -113,7 +122,7 @@ def _add(metrics: Metrics, steps: list[Record], evaluations: list[Record]) -> No
             metrics.spike_count += 1
         except (TypeError, ValueError):
             metrics.unreadable_lines += 1
-    metrics.spikes = heapq.nlargest(MOST_MARKS, metrics.spikes, key=lambda spike: spike.size)
+    metrics.spikes = heapq.nlargest(MOST_MARKS, metrics.spikes, key=lambda spike: spike.rank)
 
 
 def _parse(line: bytes, metrics: Metrics) -> Record | None:

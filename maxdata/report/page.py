@@ -69,7 +69,7 @@ def _figure(value: Any) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if math.isfinite(value) and size <= value < 1e15:
             return f"{value / size:.4g}{suffix}"
-    return _count(value) if 1000 <= value < 1e6 else f"{value:.4g}"
+    return _count(value) if 1000 <= value < 1e6 else f"{value:#.4g}"
 
 
 def _percent(value: Any) -> str:

@@ -7,6 +7,7 @@ const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const escaped = (text) => text.replace(/[&<>]/g, (letter) => `&#${letter.charCodeAt(0)};`);
 const shortened = (text) => ([...text].length > 32 ? `…${[...text].slice(-31).join("")}` : text);
+const ifSeveral = (sources) => (sources.length > 1 ? sources : []); // Of one, the main chart says it all.
 const ALONE = runs.length === 1;
 
 // A chart's series are runs or sources: each has a name, a colour and traces.
@@ -23,15 +24,16 @@ const CHARTS = {
   gradient: () => ofRuns((run, tone, at) => [line(run.gradient, tone), spikes(at, "gradient")], { mayBeLog: true }),
   rate: () => ofRuns((run, tone) => line(run.rate, tone), { y: { rangemode: "tozero", tickformat: "~s" } }),
   wait: () =>
-    ofRuns((run, tone) => line(run.wait, tone), { y: { type: "log", dtick: 1, tickformat: "~s", ticksuffix: "s" } }),
-  sourceLoss: (run) => ({ series: series(run.sources, (source, tone) => line(source.loss, tone)), mayBeLog: true }),
+    ofRuns((run, tone) => line(run.wait, tone), { y: { type: "log", tickformat: ".3~s", hoverformat: ".3~s", ticksuffix: "s" } }),
+  sourceLoss: (run) => ({ series: series(ifSeveral(run.sources), (source, tone) => line(source.loss, tone)), mayBeLog: true }),
   evaluated: (run) => {
     const names = [...new Set([...run.sources, ...run.evaluated].map(({ name }) => name))]; // A source keeps its colour.
-    const sources = run.evaluated.length > 1 ? run.evaluated : [];
-    return { series: series(sources, (source, tone) => line(source.loss, tone), ({ name }) => names.indexOf(name)), mayBeLog: true };
+    const place = ({ name }) => names.indexOf(name);
+    const sources = [...ifSeveral(run.evaluated)].sort((one, other) => place(one) - place(other));
+    return { series: series(sources, (source, tone) => line(source.loss, tone), place), mayBeLog: true };
   },
   mixture: (run) => ({
-    series: series(run.sources, (source, tone) => [
+    series: series(ifSeveral(run.sources), (source, tone) => [
       source.planned && { ...source.planned, ...stairs(`${tone}48`, 7), label: "planned" },
       line(source.actual, tone),
     ]),
@@ -41,7 +43,7 @@ const CHARTS = {
     series: series(run.sources, (source, tone) => [
       source.lengths && { ...source.lengths, ...stairs(tone, 1.5), fill: "tozeroy", fillcolor: `${tone}22` },
     ]),
-    x: { type: "log", dtick: 1, tickformat: "~s", fixedrange: true },
+    x: { type: "log", tickformat: "~s", fixedrange: true },
     y: { rangemode: "tozero", tickformat: ".0%", hoverformat: ".1%" },
   }),
 };
@@ -84,12 +86,19 @@ function spikes(at, chart) {
     y: marks.map((mark) => (mark.isOwn && mark.value) || onCurve(mark)),
     customdata: marks.map((mark) => [at, mark.place]),
     marker: {
-      size: marks.map((mark) => (mark.isChosen ? 15 : 9)),
+      size: marks.map((mark) => (mark.isChosen ? 15 : mark.isLarge ? 10 : 6)),
       color: colour("spike"),
-      opacity: 1,
+      opacity: marks.map((mark) => (mark.isChosen || mark.isLarge ? 1 : 0.55)),
       line: { color: marks.map((mark) => colour(mark.isChosen ? "text" : "card")), width: 1.5 },
     },
   };
+}
+
+// Many would fence the curve in, so they then are short.
+function restartLines({ restarts }, tone) {
+  const line = { color: ALONE ? colour("faint") : tone, width: 1, dash: "3px,3px" };
+  const y0 = restarts.length > 5 ? 0.93 : 0;
+  return restarts.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0, y1: 1, layer: "below", line }));
 }
 
 // Plotly fits the y axis to all of a trace, so what lies outside the chosen steps is cut off, but for a point each side.
@@ -109,13 +118,12 @@ function draw(figure) {
   const traces = shown.flatMap((each) =>
     each.traces.map((trace) => {
       const words = [!(chart.overlays && ALONE) && shortened(each.name), trace.label].filter(Boolean);
-      return { ...(chart.x ? trace : zoomed(trace)), name: escaped(words.join(" ")) };
+      const hovertemplate = chart.overlays && !trace.hoverinfo ? "step %{x}: %{y}" : "";
+      return { ...(chart.x ? trace : zoomed(trace)), hovertemplate, name: escaped(words.join(" ")) || " " };
     }),
   );
-  const restarts = shown.flatMap((each) => (chart.overlays ? runs[chart.series.indexOf(each)].restarts : []).map((x) => (
-    { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: ALONE ? colour("faint") : each.tone, width: 1, dash: "3px,3px" } }
-  )));
-  const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true };
+  const restarts = shown.flatMap((each) => (chart.overlays ? restartLines(runs[chart.series.indexOf(each)], each.tone) : []));
+  const axis = { minorloglabels: "complete", gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true };
   const layout = {
     margin: { l: 36, r: 10, t: 12, b: 26 },
     font: { family: "system-ui, sans-serif", size: 11, color: colour("faint") },
@@ -155,7 +163,9 @@ function listen(plot) {
     const [run, spike] = points.find((point) => point.customdata)?.customdata ?? [];
     if (spike === undefined) return;
     update({ run, spike });
-    document.querySelector(`[data-run="${run}"] [data-choice="${spike}"]`).scrollIntoView({ block: "nearest", inline: "nearest" });
+    for (const shown of all(`[data-run="${run}"] :is([data-choice="${spike}"], [data-spike="${spike}"])`)) {
+      shown.scrollIntoView({ block: "nearest", inline: "nearest" });
+    }
   });
 }
 

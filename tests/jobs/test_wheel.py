@@ -20,3 +20,5 @@ def test_the_wheel_trains_base_yml_from_any_directory(tmp_path, monkeypatch):
     run([sys.executable, "-m", "maxdata.train", "base.yml", "steps=10", "monitor_goodput=false"], env=environment)
     first, *_, last = metrics("maxdata_output/default")
     assert last["learning/loss"] < first["learning/loss"] - 1
+    run([sys.executable, "-m", "maxdata", "report", "base.yml"], env=environment)
+    assert "Documents sampled" in (tmp_path / "maxdata_output/default/report.html").read_text()
