@@ -1,12 +1,13 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
 from helpers import TINY_MODEL, last_wins
 from maxdata import load_config
 from maxdata.data.gather import gather
 from maxdata.model.decoder import decoder_with, initial_weights, training_flops_per_token
-from maxdata.model.loss import loss_sums
+from maxdata.model.loss import summed_loss
 
 RANDOM = np.random.default_rng(0)
 A, B, OTHER_A = (RANDOM.integers(50, size=size) for size in (10, 15, 10))
@@ -90,7 +91,7 @@ def loss_function(config, batch):
     def loss(weights):
         model = decoder_with(config, weights)
         hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"])
-        return loss_sums(model, hidden, batch["targets"], batch["targets_segmentation"] > 0)
+        return summed_loss(model, hidden, batch["targets"], batch["targets_segmentation"] > 0, 0.01)
 
     return loss
 
@@ -102,13 +103,33 @@ def test_the_chunked_loss_is_the_cross_entropy(chunks):
     logits = np.vstack([reference_logits(config, weights, piece[:-1]) for piece in (A, B)])
     normalisers = np.log(np.exp(logits).sum(-1))
     expected = [(normalisers - logits[np.arange(23), [*A[1:], *B[1:]]]).sum(), (normalisers**2).sum()]
-    np.testing.assert_allclose(loss_function(config, gather([[A, B], []], 2, 32))(weights), expected, rtol=1e-5)
+    total, losses = loss_function(config, gather([[A, B], []], 2, 32))(weights)
+    np.testing.assert_allclose([np.sum(tokens) for tokens in losses], expected, rtol=1e-5)
+    np.testing.assert_allclose(losses.squared_log_normaliser[0, :23], normalisers**2, rtol=1e-5)
+    assert total == pytest.approx(expected[0] + 0.01 * expected[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("tied", ["false", "true"])
+def test_the_fused_gradient_is_that_of_the_plain_loss(tied):
+    config, batch = model_config("num_vocab_tiling=5", f"logits_via_embedding={tied}"), gather([[A, B], [B]], 2, 32)
+
+    def plain(weights):
+        model = decoder_with(config, weights)
+        logits = model.logits(model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"]))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+        return 3 * (losses + 0.01 * jax.nn.logsumexp(logits, -1) ** 2).sum(where=batch["targets_segmentation"] > 0)
+
+    def fused(weights):
+        return 3 * loss_function(config, batch)(weights)[0]
+
+    actual, expected = (jax.jit(jax.grad(loss))(random_weights(config)) for loss in (fused, plain))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), actual, expected)
 
 
 def gradient_program(batch, *overrides):
     config = model_config(*overrides)
     loss = loss_function(config, batch)
-    program = jax.jit(jax.grad(lambda weights: loss(weights).cross_entropy))
+    program = jax.jit(jax.grad(lambda weights: loss(weights)[0]))
     return program.lower(jax.eval_shape(lambda: initial_weights(config))).compile()
 
 

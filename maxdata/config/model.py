@@ -113,12 +113,16 @@ class ModelConfig(Architecture):
     )
     scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
     remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
-    num_vocab_tiling: Count = key("Chunks of a row in which logits and loss are computed.", 8)
+    num_vocab_tiling: Count = key("Chunks of a device's tokens in which logits and loss are computed.", 8)
     lora_rank: Index = key("Freeze the weights, and train adapters of this rank. 0: train the weights.", 0)
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
 
     most_pieces: int = Field(-1, exclude=True)  # Not a key: the limit on a row's pieces that the data keys set.
+
+    @property
+    def logit_scale(self) -> float:
+        return self.base_emb_dim**-0.5 if self.logits_via_embedding and self.normalize_embedding_logits else 1.0
 
     @property
     def lora_scale(self) -> float:

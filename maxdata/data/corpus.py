@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.mixture import DEFAULT_KEYS
+from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import blocks, hub, plugins
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.formats import File
@@ -16,6 +17,7 @@ from maxdata.data.listing import list_files
 from maxdata.data.mixture import Stage
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
+from maxdata.data.tokenizers import Tokenizer
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location, access, configure, join, locate
@@ -58,8 +60,19 @@ class Corpus:
     stages: Sequence[Stage]
     ledger_directory: Location | None = None  # A run's own. Without one, ledgers live in the cache.
 
+    def names(self) -> list[str]:
+        return [source.settings.name for source in self.sources]
+
     def weights(self) -> list[list[float]]:
         return [list(weights) for weights in zip(*(source.weights for source in self.sources), strict=True)]
+
+    def known_tokenizer(self) -> Tokenizer | None:
+        """Files of ids need none, so theirs may be unnamed or out of reach."""
+        is_used = any(source.recipe.tokenizer for source in self.sources)
+        try:
+            return self.cookbook.tokenizer if is_used or self.config.tokenizer_path != BYTE_TOKENIZER else None
+        except ConfigError:
+            return None
 
     def config_of(self, source: SourceFiles) -> DataConfig:
         """A held-out share is sampled from all over its source, in windows that need little of that to be read."""

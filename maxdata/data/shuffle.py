@@ -27,8 +27,8 @@ def permutation(size: int, key: int) -> np.ndarray:
     return np.argsort(_mix(_mix(np.arange(size, dtype=np.uint64)) ^ key))
 
 
-def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Some entries of a random permutation of range(size), at a cost that does not depend on size.
+def permute(indices: np.ndarray, size: int, key: int, backwards: bool = False) -> np.ndarray:
+    """Some entries of a random permutation of range(size), or of its inverse, at a cost that does not depend on size.
 
     A Feistel network permutes the smallest square that holds the range. A result outside it goes through again.
     """
@@ -38,8 +38,12 @@ def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     pending = np.arange(len(values))
     while len(pending):
         left, right = np.divmod(values[pending], side)
-        for round_key in round_keys:
-            left, right = right, (left + (_mix(right ^ round_key) >> 1)) % side
+        if backwards:
+            for round_key in round_keys[::-1]:
+                left, right = (right + side - (_mix(left ^ round_key) >> 1) % side) % side, left
+        else:
+            for round_key in round_keys:
+                left, right = right, (left + (_mix(right ^ round_key) >> 1)) % side
         values[pending] = left * side + right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)

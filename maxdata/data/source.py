@@ -100,6 +100,22 @@ class Source:
             start += count
         return located
 
+    def find(self, block: int, documents: list[int], stop: int) -> list[int]:
+        """Those of the first `stop` rows that hold a piece of these documents of a block."""
+        self.reach(stop)
+        self._ledger.load_all()
+        start, found = 0, []
+        while start < stop:
+            epoch, row = divmod(start, self.epoch_rows) if self.epoch_rows else (0, start)
+            window = self._later_window(epoch, row) if epoch else self._first_epoch_window(row)
+            for place in np.flatnonzero(self._blocks_of(window) == block).tolist():
+                _, plan = self.blocks.packed(block, epoch, window.checksums.item(place))
+                pieces = np.flatnonzero(np.isin(plan.pieces[:, 0], documents))
+                rows = np.unique(np.searchsorted(plan.row_starts, pieces, side="right") - 1)
+                found += (window.find(place, rows, self._config) + start - row).tolist()
+            start += window.end_row - row
+        return sorted(row for row in found if row < stop)
+
     def look_ahead(self, rows_used: int) -> None:
         """Builds the next window in step with the use of this one, so that a resume reads little at first."""
         if not rows_used or (self.epoch_rows and not self.blocks.may_lose_blocks):

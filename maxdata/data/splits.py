@@ -55,6 +55,10 @@ class Splits:
             for file in self._groups[group]
         ]
 
+    def holding(self, file: File) -> range:
+        group = next(group for group, files in enumerate(self._groups) if any(other is file for other in files))
+        return range(*self._first_split[group : group + 2])
+
     @property
     def has_streams(self) -> bool:
         return bool(self._streamed_groups)

@@ -67,7 +67,7 @@ class Window:
         start, stop = start - self.first_row, stop - self.first_row
         rows = np.arange(start, stop)
         if config.enable_data_shuffling:
-            key = derive_key(config.data_shuffle_seed, "rows", self.epoch, self.index)
+            key = self._key(config)
             first = start - start % _PERMUTED_AT_ONCE
             runs = [
                 _permuted_run(at, self.end_row - self.first_row, key) for at in range(first, stop, _PERMUTED_AT_ONCE)
@@ -76,6 +76,16 @@ class Window:
         starts = _block_starts(self)
         blocks = np.searchsorted(starts, rows, side="right") - 1
         return blocks, rows - starts[blocks]
+
+    def find(self, block: int, rows: np.ndarray, config: DataConfig) -> np.ndarray:
+        """The reverse of `locate`."""
+        rows = rows + _block_starts(self)[block]
+        if config.enable_data_shuffling:
+            rows = permute(rows, self.end_row - self.first_row, self._key(config), backwards=True)
+        return rows + self.first_row
+
+    def _key(self, config: DataConfig) -> int:
+        return derive_key(config.data_shuffle_seed, "rows", self.epoch, self.index)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,6 @@
 """The decoder. Its options make it a Llama, a Mistral, a Qwen or a GPT."""
 
 import functools
-import math
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -100,15 +99,16 @@ class Decoder(nnx.Module):
             x += self.position_embedding[...].astype(jnp.float32)[positions]
         return by_rows(x.astype(self.config.dtype))
 
+    def head_operands(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The hidden states and the [width, vocabulary] head, in the type in which they are multiplied."""
+        head = self.embedding[...].T if self.config.logits_via_embedding else self.head[...]
+        dtype = jnp.float32 if self.config.logits_dot_in_fp32 else hidden.dtype
+        return hidden.astype(dtype), head.astype(dtype)
+
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary] in float32."""
-        config = self.config
-        head = self.embedding[...].T if config.logits_via_embedding else self.head[...]
-        dtype = jnp.float32 if config.logits_dot_in_fp32 else hidden.dtype
-        logits = jnp.einsum("bld,dv->blv", hidden.astype(dtype), head.astype(dtype), preferred_element_type=jnp.float32)
-        if config.logits_via_embedding and config.normalize_embedding_logits:
-            logits /= math.sqrt(config.base_emb_dim)
-        return by_rows(logits, tensor_dimension=2)
+        logits = jnp.einsum("bld,dv->blv", *self.head_operands(hidden), preferred_element_type=jnp.float32)
+        return by_rows(logits * self.config.logit_scale, tensor_dimension=2)
 
 
 def initial_weights(config: ModelConfig) -> Weights:

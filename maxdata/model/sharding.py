@@ -1,5 +1,6 @@
 """How weights and activations lie on the mesh. The model's arithmetic does not depend on this."""
 
+import math
 from typing import Any
 
 import jax
@@ -55,6 +56,25 @@ def by_heads(activations: jax.Array) -> jax.Array:
     return _constrained(activations, {2: _HEAD_AXES})
 
 
+def token_shards(length: int) -> tuple[int, int]:
+    """Into how many parts the devices cut a batch's rows, and each row."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return 1, 1
+    parts = mesh.shape["context"]
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES), 1 if length % parts else parts
+
+
+def by_shards(array: jax.Array, tensor_dimension: int | None = None) -> jax.Array:
+    """For an array whose first dimension counts the parts of `token_shards`."""
+    tensor = {tensor_dimension: ("tensor",)} if tensor_dimension else {}
+    return _constrained(array, {0: (*BATCH_AXES, "context"), **tensor})
+
+
+def on_every_shard(head: jax.Array) -> jax.Array:
+    return _constrained(head, {0: (), 1: ("tensor",)})
+
+
 def head_axes(heads: int) -> tuple[str, ...]:
     return _dividing(heads, _HEAD_AXES, jax.sharding.get_abstract_mesh())
 
@@ -65,7 +85,7 @@ def _constrained(activations: jax.Array, axes: dict[int, tuple[str, ...]]) -> ja
     if mesh.empty:
         return activations
     spec = [_dividing(size, axes.get(dimension, ()), mesh) for dimension, size in enumerate(activations.shape)]
-    return jax.lax.with_sharding_constraint(activations, PartitionSpec(BATCH_AXES, *spec[1:]))
+    return jax.lax.with_sharding_constraint(activations, PartitionSpec(spec[0] if 0 in axes else BATCH_AXES, *spec[1:]))
 
 
 def _dividing(size: int, axes: tuple[str, ...], mesh: Any) -> tuple[str, ...]:

@@ -37,6 +37,11 @@ def newest_in(folder: Location) -> Location | None:
         return next(filter(_is_complete, _newest_first(folder)), None)
 
 
+def complete_in(folder: Location) -> list[Location]:
+    with _looking_in(folder):
+        return [step for step in _newest_first(folder) if (step / COMMIT_FILE).exists()]
+
+
 def newest_written(folder: Location, passed_over: Collection[Location]) -> Location | None:
     """Whole or damaged. A save in a bucket that was cut short is neither: Orbax clears it away."""
     with _looking_in(folder):

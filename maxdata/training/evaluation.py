@@ -14,6 +14,7 @@ from maxdata.data.accounting import describe_accounts, take_account
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.history import Phase
+from maxdata.data.mixture import StagedMixture
 from maxdata.data.stream import Position
 from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
@@ -22,6 +23,7 @@ from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
+from maxdata.training.by_source import SourceSums, add_rows, evaluation_metrics, token_lengths
 from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.metrics import perplexity
 from maxdata.training.replay import follow_run
@@ -56,40 +58,32 @@ def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
         raise ConfigError("grain_eval_files is empty. Name the files to evaluate on.")
     key = "eval_per_device_batch_size" if config.batch.eval_per_device_batch_size else "per_device_batch_size"
     layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
-    revisions, programs = (
-        model.folder.read_revisions() if model.folder else {},
-        Programs(with_kernel(config, mesh), config.optimizer, mesh),
-    )
-    with contextlib.closing(
-        Evaluator(config, programs, layout, revisions, follow_run(config)[0] if holds_out else None)
-    ) as evaluator:
+    revisions = model.folder.read_revisions() if model.folder else {}
+    corpus = eval_corpus(config, revisions, follow_run(config)[0] if holds_out else None)
+    programs = Programs(with_kernel(config, mesh), config.optimizer, mesh, token_lengths(corpus, config.vocab_size))
+    with contextlib.closing(Evaluator(config, programs, layout, corpus)) as evaluator:
         return evaluator(model.load(mesh))
 
 
+def eval_corpus(config: Config, revisions: dict[str, str], training: Corpus | None) -> Corpus | None:
+    if config.data.dataset_type == "synthetic":
+        return None
+    # Starting workers for each evaluation would take longer than reading without them.
+    data = config.data.model_copy(update={"grain_worker_count": 0})
+    return open_corpus(data, "eval", config.run.base_output_directory, revisions, training)
+
+
 class Evaluator:
-    def __init__(
-        self,
-        config: Config,
-        programs: Programs,
-        layout: BatchLayout,
-        revisions: dict[str, str],
-        training: Corpus | None,
-    ) -> None:
+    def __init__(self, config: Config, programs: Programs, layout: BatchLayout, corpus: Corpus | None) -> None:
         self.config = config.evaluation
-        self._z_loss_multiplier = config.optimizer.z_loss_multiplier
+        self._corpus, self._unreported = corpus, corpus
         self._step = cluster.starting_together(programs.eval_step(layout))
         self._most_batches = self.config.eval_steps if self.config.eval_steps > 0 else None
         self._batches: MultiHostDataLoadIterator | SyntheticDataIterator
-        self._unreported: Corpus | None = None
-        if config.data.dataset_type == "synthetic":
-            self._batches, self._most_batches = SyntheticDataIterator(config, layout.mesh, layout=layout), 1
+        if corpus:
+            self._batches = MultiHostDataLoadIterator(BatchDataset(corpus, layout.rows), layout.mesh, layout=layout)
         else:
-            # Starting workers for each evaluation would take longer than reading without them.
-            data = config.data.model_copy(update={"grain_worker_count": 0})
-            corpus = open_corpus(data, "eval", config.run.base_output_directory, revisions, training)
-            dataset = BatchDataset(corpus, layout.rows)
-            self._batches = MultiHostDataLoadIterator(dataset, layout.mesh, layout=layout)
-            self._unreported = dataset.corpus
+            self._batches, self._most_batches = SyntheticDataIterator(config, layout.mesh, layout=layout), 1
         next(self._batches)  # A wrong column or format shows now, not at the first evaluation.
 
     def is_due(self, step: int) -> bool:
@@ -98,26 +92,36 @@ class Evaluator:
 
     def __call__(self, parameters: Parameters) -> dict[str, float]:
         self._batches.reset()
-        results = []
+        results, ends = [], []
         for batch in itertools.islice(self._batches, self._most_batches):
             results.append(self._step(parameters, batch))
+            ends.append(self._batches.local_iterator.get_state())
             jax.block_until_ready(results[-2:-1])  # Keeps the devices busy without piling up batches on them.
         if self._unreported and jax.process_index() == 0:
-            accounts = take_account(self._unreported, Position.from_state(self._batches.local_iterator.get_state()))
+            accounts = take_account(self._unreported, Position.from_state(ends[-1]))
             for line in describe_accounts(accounts, "Evaluation source"):
                 logger.info(line)
         self._unreported = None
-        results = jax.device_get(results)
-        targets = sum(int(count) for _, count in results)
-        loss = sum(float(sums.cross_entropy) for sums, _ in results)
-        z_loss = self._z_loss_multiplier * sum(float(sums.squared_log_normaliser) for sums, _ in results)
+        results = [{name: rows.tolist() for name, rows in result.items()} for result in jax.device_get(results)]
+        targets, loss, z_loss = (
+            sum(sum(result[name]) for result in results) for name in ("row_targets", "row_loss", "row_z_loss")
+        )
         return {
             "eval/avg_loss": loss / targets,
             "eval/avg_perplexity": perplexity(loss / targets),
             "eval/total_loss": loss,
             "eval/total_weights": targets,
             "eval/avg_z_loss": z_loss / targets,
+            **(_by_source(self._corpus, results, list(map(Position.from_state, ends))) if self._corpus else {}),
         }
 
     def close(self) -> None:
         self._batches.close()
+
+
+def _by_source(corpus: Corpus, results: list[dict[str, list[float]]], ends: list[Position]) -> dict[str, float]:
+    names, mixture = corpus.names(), StagedMixture(corpus.stages)
+    sums = {name: SourceSums() for name in names}
+    for result, start, end in zip(results, [0, *(end.row for end in ends)], ends, strict=False):
+        add_rows(sums, [names[source] for source in mixture.sources_of(start, end.row, end.source_rows)], result)
+    return evaluation_metrics(sums)

@@ -21,9 +21,10 @@ from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
 from maxdata.storage import Location
 from maxdata.training.agreement import config_facts, require_same
+from maxdata.training.by_source import token_lengths
 from maxdata.training.checkpoint_paths import newest_written
 from maxdata.training.damage import Damaged, set_aside
-from maxdata.training.evaluation import Evaluator, eval_layout, has_reached_target
+from maxdata.training.evaluation import Evaluator, eval_corpus, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.loop import Loop
@@ -108,7 +109,9 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
     feed = Feed(config, mesh, start)
     resources.callback(feed.close)
 
-    programs = Programs(with_kernel(config, mesh), config.optimizer, mesh)
+    programs = Programs(
+        with_kernel(config, mesh), config.optimizer, mesh, token_lengths(start.corpus, config.vocab_size)
+    )
     _describe(config, feed.layout, programs, folder)
     for source in start.corpus.sources if start.corpus else ():
         megabytes, formats = sum(file.size for file in source.files) / 1e6, ", ".join(source.recipe.formats)
@@ -119,9 +122,8 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
     evaluator = None
     if config.evaluation.eval_interval > 0:
         phase = progress.history.phases[-1]  # After any ramp.
-        evaluator = Evaluator(
-            config, programs, eval_layout(config.batch, phase, feed.layout), start.revisions, start.corpus
-        )
+        layout = eval_layout(config.batch, phase, feed.layout)
+        evaluator = Evaluator(config, programs, layout, eval_corpus(config, start.revisions, start.corpus))
         resources.callback(evaluator.close)
     state, progress = _load_or_create_state(start, programs, mesh)
 
@@ -143,7 +145,7 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
     for sink in sinks:
         resources.callback(sink.close)
         cluster.before_forced_exit(sink.flush)
-    recorder = Recorder(config, mesh, folder, sinks, progress)
+    recorder = Recorder(config, mesh, folder, sinks, progress, start.corpus.names() if start.corpus else [])
     resources.callback(recorder.close)
     return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
 

@@ -1,6 +1,7 @@
 """Collects each step's metrics one step late, so that the devices never wait for the log."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -13,11 +14,14 @@ from maxdata.config import Config
 from maxdata.data.digest import format_digest
 from maxdata.distributed.hardware import memory_metrics, peak_teraflops
 from maxdata.errors import MaxdataError
+from maxdata.log import logger
 from maxdata.model.decoder import training_flops_per_token
+from maxdata.training.by_source import SourceSums, add_rows, training_metrics
 from maxdata.training.profiler import Profiler
 from maxdata.training.progress import Progress
 from maxdata.training.run_folder import RunFolder
 from maxdata.training.sinks import Sink
+from maxdata.training.spikes import REMEMBERED_STEPS, Spikes, describe_spike, inspect_command
 
 _MUST_BE_FINITE = ("learning/loss", "learning/raw_grad_norm", "learning/param_norm")
 
@@ -37,15 +41,25 @@ class _Pending:
 
 class Recorder:
     def __init__(
-        self, config: Config, mesh: Mesh, folder: RunFolder, sinks: Sequence[Sink], progress: Progress
+        self,
+        config: Config,
+        mesh: Mesh,
+        folder: RunFolder,
+        sinks: Sequence[Sink],
+        progress: Progress,
+        sources: Sequence[str],
     ) -> None:
+        self._folder, self._sources = folder, sources
+        earlier = itertools.islice(folder.latest_steps(), REMEMBERED_STEPS) if sinks else ()
+        self._spikes = Spikes(reversed(list(earlier)))
+        self._once = {"launch/hosts": jax.process_count(), "launch/devices": mesh.size}
         length = config.batch.max_target_length
         self._tokens_per_device = length / mesh.size  # For each row of the batch, with padding, as in MaxText.
         self._sinks, self._flops_per_token = sinks, training_flops_per_token(config.model, length)
         self.trained = progress.trained  # Up to the last step recorded.
         self._pending: _Pending | None = None
         self._clock: float | None = None
-        self._devices = mesh.local_devices if sinks else []
+        self._devices = mesh.local_devices
         self._peak = config.observing.peak_tflops_per_device or peak_teraflops(mesh.devices.flat[0].device_kind)
         self._profiler = Profiler(config.observing, folder.tensorboard / config.run_name, progress.steps_done)
 
@@ -90,9 +104,12 @@ class Recorder:
                 raise MaxdataError(
                     f"{name} is {metrics[name]} at step {pending.step}, so the run stops. No checkpoint holds that "
                     "step.\nLower learning_rate, or look at the rows: "
-                    f"maxdata inspect RUN_FOLDER/config.yml --steps {pending.step} --json"
+                    f"{inspect_command(self._folder.path, pending.step)}"
                 )
-        self.trained = self.trained.plus(pending.row_sources, metrics.pop("row_targets"))
+        rows = {name: metrics.pop(name) for name in ("row_targets", "row_loss", "row_bytes")}
+        self.trained = self.trained.plus(pending.row_sources, rows["row_targets"])
+        if not self._sinks:
+            return
         tokens = pending.batch_rows * self._tokens_per_device
         teraflops = tokens * self._flops_per_token / 1e12
         metrics |= {
@@ -107,4 +124,14 @@ class Recorder:
         }
         if self._peak:
             metrics["perf/mfu"] = teraflops / seconds / self._peak
-        self.write(pending.step, metrics | memory_metrics(self._devices))
+        sources, sums = (
+            [self._sources[index] for index in pending.row_sources],
+            {name: SourceSums() for name in self._sources},
+        )
+        add_rows(sums, sources, rows)
+        metrics |= training_metrics(sums) | memory_metrics(self._devices) | self._once
+        self._once = {}
+        spike = self._spikes.check(metrics, sources, rows)
+        self.write(pending.step, metrics | {"spike": spike} if spike else metrics)
+        if spike:
+            logger.warning(describe_spike(spike, pending.step, self._folder.path))

@@ -1,43 +1,125 @@
 """The rows of any steps of a run, past or planned, without a model."""
 
-import contextlib
+import bisect
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from maxdata.config import Config
 from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.finding import documents_of, files_named
+from maxdata.data.gather import Batch
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Stream
-from maxdata.errors import DataError
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.training.run_folder import RunFolder
 
 
-def replay(config: Config, steps: range) -> Iterator[dict[str, Any]]:
-    corpus, history = follow_run(config)
-    if not history:
-        history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
-        history = history.with_weights([], corpus.weights(), config.data)
-    corpus = dataclasses.replace(corpus, stages=history.stages)
-    with contextlib.closing(Stream(corpus, writes_ledger=corpus.ledger_directory is None)) as stream:
+class TracedPiece(NamedTuple):
+    file: str
+    record: int
+    first_token: int  # Within its document.
+    document_tokens: int
+
+
+class TracedRow(NamedTuple):
+    step: int
+    row: int
+    source: str
+    fields: Batch  # Of this row alone.
+    pieces: list[TracedPiece]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: field.tolist() for name, field in self.fields.items()}
+        documents = [{"file": piece.file, "record": piece.record} for piece in self.pieces]
+        return {"step": self.step, "row": self.row, "source": self.source, **fields, "documents": documents}
+
+    def with_losses(self, losses: np.ndarray) -> dict[str, Any]:
+        """As JSON, with the loss of each place and the mean of each piece."""
+        row, segments = self.to_json(), self.fields["targets_segmentation"]
+        for segment, document in enumerate(row["documents"], 1):
+            document["loss"] = float(losses[segments == segment].mean()) if segment in segments else None
+        return row | {"losses": losses.tolist()}
+
+
+class Sighting(NamedTuple):
+    step: int
+    row: int
+    source: str
+    epoch: int  # Of that source, from 0.
+    file: str
+    record: int
+
+
+class Replay:
+    def __init__(self, config: Config) -> None:
+        corpus, history = follow_run(config)
+        if not history:
+            history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
+            history = history.with_weights([], corpus.weights(), config.data)
+        self.corpus, self._history = dataclasses.replace(corpus, stages=history.stages), history
+        self._stream = Stream(self.corpus, writes_ledger=corpus.ledger_directory is None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
+
+    def rows(self, steps: Iterable[int], places: Collection[int] | None = None) -> Iterator[TracedRow]:
+        """`places` picks some rows of each step. Only their blocks are read."""
         for step in steps:
-            wanted = history.rows_of_step(step)
-            rows = stream.locate(wanted.start, wanted.stop)
-            if not rows:
+            wanted = self._history.rows_of_step(step)
+            if places and max(places) >= len(wanted):
+                raise ConfigError(f"Step {step} has rows 0 to {len(wanted) - 1}, so there is no row {max(places)}.")
+            located = self._stream.locate(wanted.start, wanted.stop)
+            if not located:
                 return
-            for row in (row for row in rows if not corpus.sources[stream.sources.index(row.source)].root):
-                raise DataError(f"The run does not know where {row.source.settings.name} lies. Name it, with a weight.")
-            batch = stream.read(rows, len(rows))
-            for place, row in enumerate(rows):
-                yield {
-                    "step": step,
-                    "row": place,
-                    "source": row.source.settings.name,
-                    **{name: field[place].tolist() for name, field in batch.items()},
-                    "documents": [{"file": file, "record": record} for file, record in row.documents()],
-                }
+            rows = {place: row for place, row in enumerate(located) if places is None or place in places}
+            for row in rows.values():
+                if not self.corpus.sources[self._stream.sources.index(row.source)].root:
+                    name = row.source.settings.name
+                    raise DataError(f"The run does not know where {name} lies. Name it, with a weight.")
+            batch = self._stream.read(list(rows.values()), len(rows))
+            for at, (place, row) in enumerate(rows.items()):
+                pieces = [
+                    TracedPiece(*origin, first, block.document_tokens.item(document))
+                    for origin, (block, (document, first, _)) in zip(row.documents(), row.wanted(), strict=True)
+                ]
+                fields = {name: field[at] for name, field in batch.items()}
+                yield TracedRow(step, place, row.source.settings.name, fields, pieces)
+
+    def find(self, name: str, record: int, steps: range) -> list[Sighting]:
+        """The rows of these steps that hold a piece of a record. `name` is a file's name in its source, or its path."""
+        stop = self._stream.position(self._history.rows_of_step(steps[-1]).stop if steps else 0)
+        sightings = []
+        for index, file in files_named(self.corpus, name):
+            source = self._stream.sources[index]
+            for block, documents in documents_of(source, self.corpus.sources[index], file, record).items():
+                for source_row in source.find(block, documents, stop.source_rows[index]):
+                    step, place = self._place_of(index, source_row, stop.row)
+                    if step in steps and place is not None:
+                        epoch = source_row // source.epoch_rows if source.epoch_rows else 0
+                        sightings.append(Sighting(step, place, source.settings.name, epoch, file.name, record))
+        return sorted(sightings)
+
+    def _place_of(self, source: int, source_row: int, stop: int) -> tuple[int, int | None]:
+        """The step, and the row within it unless skip_data_steps passed over it."""
+        row = bisect.bisect_right(
+            range(stop), source_row, key=lambda row: self._stream.position(row + 1).source_rows[source]
+        )
+        step = max(self._history.steps_for(row + 1) - 1, 0)
+        rows = self._history.rows_of_step(step)
+        return step, row - rows.start if row in rows else None
+
+
+def replay(config: Config, steps: Iterable[int], places: Collection[int] | None = None) -> Iterator[dict[str, Any]]:
+    with Replay(config) as replayed:
+        yield from (row.to_json() for row in replayed.rows(steps, places))
 
 
 def follow_run(config: Config) -> tuple[Corpus, History | None]:

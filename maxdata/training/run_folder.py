@@ -1,6 +1,8 @@
 """What a run keeps on disk. docs/storage.md describes the formats."""
 
 import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 from maxdata.config import Config, to_yaml
 from maxdata.data.accounting import Account
@@ -9,7 +11,8 @@ from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.errors import DataError
 from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
-from maxdata.training.checkpoint_paths import newest_in
+from maxdata.training.checkpoint_paths import complete_in, newest_in
+from maxdata.training.growing_files import records_from_the_end
 from maxdata.training.progress import Progress
 
 HISTORY_VERSION = 2
@@ -31,6 +34,9 @@ class RunFolder:
 
     def newest_checkpoint(self) -> Location | None:
         return newest_in(self.checkpoints)
+
+    def saved_steps(self) -> list[int]:
+        return sorted(int(step.name) for step in complete_in(self.checkpoints))
 
     def with_ledgers(self, corpus: Corpus) -> Corpus:
         return dataclasses.replace(corpus, ledger_directory=self._ledgers)
@@ -68,6 +74,10 @@ class RunFolder:
 
     def read_accounts(self) -> list[Account] | None:
         return read_document(self._accounting, ACCOUNTING_VERSION)["sources"] if self._has(self._accounting) else None
+
+    def latest_steps(self) -> Iterator[dict[str, Any]]:
+        """The metrics of the training steps, the newest first."""
+        return (record for record, _ in records_from_the_end(self.metrics) if "learning/loss" in record)
 
     def read_history(self) -> History | None:
         return History.from_lists(**read_document(self._history, HISTORY_VERSION)) if self._has(self._history) else None

@@ -1,23 +1,19 @@
 """Where metrics go: the log, metrics.jsonl, TensorBoard, Weights & Biases and a progress bar."""
 
 import abc
-import contextlib
 import json
-import os
 import socket
 import struct
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from maxdata.config import Config
 from maxdata.log import logger
-from maxdata.storage import Location, locate, open_file, writing
-from maxdata.training.growing_files import is_plain_file, open_growing
+from maxdata.storage import Location, locate, writing
+from maxdata.training.growing_files import open_growing, records_from_the_end
 from maxdata.training.run_folder import RunFolder
 
-_TAIL_BYTES = 2**16
 _OLDEST_EVENT_SECONDS = 30
 
 _STEP_LINE = (
@@ -80,21 +76,8 @@ class JsonLines(Sink):
 
 
 def _bytes_before(path: Location, step: int) -> int:
-    """Steps after the checkpoint will run again, and a kill may have cut the last line. Reads from the end."""
-    if not step or not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
-        return 0
-    with open_file(str(path)) as file:
-        start = size = file.seek(0, os.SEEK_END)
-        while start:
-            start = file.seek(max(start - max(size - start, _TAIL_BYTES), 0))
-            *lines, cut_line = file.read().split(b"\n")
-            end = size - len(cut_line)
-            for line in reversed(lines[1:] if start else lines):
-                with contextlib.suppress(ValueError, KeyError, TypeError):
-                    if json.loads(line)["step"] < step:
-                        return end
-                end -= len(line) + 1
-    return 0
+    """Steps after the checkpoint will run again."""
+    return next((end for record, end in records_from_the_end(path) if record["step"] < step), 0) if step else 0
 
 
 class TensorBoard(Sink):
@@ -109,7 +92,8 @@ class TensorBoard(Sink):
         self._add(first_step, session_log={"status": "START"})
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in metrics.items() if not isinstance(value, str)]
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
         self._add(step, summary={"value": values})
         if step % self._flush_period == 0 or time.monotonic() > self._passed_on_at + _OLDEST_EVENT_SECONDS:
             self._pass_on()

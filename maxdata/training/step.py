@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,7 +17,7 @@ from maxdata.data.digest import digest_lanes
 from maxdata.distributed.layout import BatchLayout
 from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with, initial_weights, precision_of
 from maxdata.model.lora import Weights, initial_adapters
-from maxdata.model.loss import LossSums, loss_sums
+from maxdata.model.loss import TokenLosses, summed_loss
 from maxdata.training.optimizer import TrainState, apply_gradients, initial_state
 
 Batch = dict[str, jax.Array]
@@ -24,8 +25,11 @@ Metrics = dict[str, Any]
 
 
 class Programs:
-    def __init__(self, model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh) -> None:
-        self._model, self._optimizer, self._mesh = model, optimizer, mesh
+    def __init__(
+        self, model: ModelConfig, optimizer: OptimizerConfig, mesh: Mesh, token_lengths: np.ndarray | None = None
+    ) -> None:
+        """Without the tokens' lengths in bytes, `row_bytes` is 0."""
+        self._model, self._optimizer, self._mesh, self._token_lengths = model, optimizer, mesh, token_lengths
         self._replicated = NamedSharding(mesh, PartitionSpec())
         abstract = abstract_parameters(model, mesh)
         shardings = Parameters(*jax.tree.map(lambda leaf: leaf.sharding, abstract))
@@ -55,8 +59,7 @@ class Programs:
             gradients, metrics = self.gradients(state, batch, layout)
             state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps)
             metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
-            metrics["row_targets"] = jnp.sum(batch["targets_segmentation"] > 0, axis=1)
-            return state, metrics | optimizer_metrics
+            return state, metrics | optimizer_metrics | self._row_sizes(batch)
 
         return jax.jit(
             self._on_mesh(train_step),
@@ -65,45 +68,57 @@ class Programs:
             donate_argnums=0,
         )
 
-    def eval_step(self, layout: BatchLayout) -> Any:
-        """(Parameters, batch) to the batch's (LossSums, number of targets)."""
+    def eval_step(self, layout: BatchLayout, by_token: bool = False) -> Any:
+        """(Parameters, batch) to the sums of each row, or to the cross-entropy of each token."""
 
-        def eval_step(parameters: Parameters, batch: Batch) -> tuple[LossSums, jax.Array]:
-            sums = jax.lax.map(functools.partial(self._loss_sums, parameters), _microbatches(batch, layout))
-            return jax.tree.map(jnp.sum, sums), _count_targets(batch)
+        def eval_step(parameters: Parameters, batch: Batch) -> Metrics | jax.Array:
+            losses = jax.lax.map(lambda rows: self._loss(parameters, rows)[1], _microbatches(batch, layout))
+            if by_token:
+                return _in_batch_order(losses.cross_entropy)
+            return self._row_losses(losses) | self._row_sizes(batch)
 
         return jax.jit(self._on_mesh(eval_step), in_shardings=(None, layout.sharding), out_shardings=self._replicated)
 
     def gradients(self, state: TrainState, batch: Batch, layout: BatchLayout) -> tuple[Weights, Metrics]:
         """Every target weighs the same, however the batch is cut into microbatches and shards."""
-        targets = _count_targets(batch)
+        targets = jnp.sum(batch["targets_segmentation"] > 0)
+        divisor = jnp.maximum(targets, 1)
 
-        def loss(params: Weights, microbatch: Batch) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            sums = self._loss_sums(dataclasses.replace(state, params=params).parameters, microbatch)
-            lm_loss = sums.cross_entropy / jnp.maximum(targets, 1)
-            z_loss = self._optimizer.z_loss_multiplier * sums.squared_log_normaliser / jnp.maximum(targets, 1)
-            return lm_loss + z_loss, (lm_loss, z_loss)
+        def loss(params: Weights, microbatch: Batch) -> tuple[jax.Array, TokenLosses]:
+            total, losses = self._loss(dataclasses.replace(state, params=params).parameters, microbatch)
+            return total / divisor, losses
 
-        def accumulate(total: Weights, microbatch: Batch) -> tuple[Weights, tuple[jax.Array, jax.Array]]:
+        def accumulate(total: Weights, microbatch: Batch) -> tuple[Weights, TokenLosses]:
             gradients, losses = jax.grad(loss, has_aux=True)(state.params, microbatch)
             return jax.lax.with_sharding_constraint(optax.tree.add(total, gradients), self._trained_shardings), losses
 
         zeros = optax.tree.zeros_like(state.params, jnp.float32)
         gradients, losses = jax.lax.scan(accumulate, zeros, _microbatches(batch, layout))
-        lm_loss, z_loss = map(jnp.sum, losses)
+        rows = self._row_losses(losses)
+        lm_loss, z_loss = (jnp.sum(rows[name]) / divisor for name in ("row_loss", "row_z_loss"))
         return gradients, {
             "learning/loss": lm_loss + z_loss,
             "learning/lm_loss": lm_loss,
             "learning/z_loss": z_loss,
             "learning/total_weights": targets,
+            "row_loss": rows["row_loss"],
         }
 
-    def _loss_sums(self, parameters: Parameters, batch: Batch) -> LossSums:
+    def _loss(self, parameters: Parameters, batch: Batch) -> tuple[jax.Array, TokenLosses]:
         batch = jax.tree.map(lambda field: jnp.maximum(field, 0), batch)  # Placeholders become padding.
-        model = decoder_with(self._model, parameters.weights)
+        model, is_trained = decoder_with(self._model, parameters.weights), batch["targets_segmentation"] > 0
         with precision_of(self._model):
             hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"], parameters.adapters)
-            return loss_sums(model, hidden, batch["targets"], batch["targets_segmentation"] > 0)
+            return summed_loss(model, hidden, batch["targets"], is_trained, self._optimizer.z_loss_multiplier)
+
+    def _row_losses(self, microbatches: TokenLosses) -> Metrics:
+        loss, squares = (_in_batch_order(jnp.sum(tokens, axis=-1)) for tokens in microbatches)
+        return {"row_loss": loss, "row_z_loss": self._optimizer.z_loss_multiplier * squares}
+
+    def _row_sizes(self, batch: Batch) -> Metrics:
+        is_trained = batch["targets_segmentation"] > 0
+        lengths = 0 if self._token_lengths is None else jnp.asarray(self._token_lengths)[batch["targets"]]
+        return {"row_targets": jnp.sum(is_trained, axis=1), "row_bytes": jnp.sum(lengths * is_trained, axis=1)}
 
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -114,8 +129,8 @@ class Programs:
         return on_mesh
 
 
-def _count_targets(batch: Batch) -> jax.Array:
-    return jnp.sum(batch["targets_segmentation"] > 0)
+def _in_batch_order(microbatches: jax.Array) -> jax.Array:
+    return microbatches.swapaxes(0, 1).reshape(-1, *microbatches.shape[2:])
 
 
 def _microbatches(batch: Batch, layout: BatchLayout) -> Batch:

@@ -43,7 +43,9 @@ class TrainedModel:
         if step is not None:
             saved = sorted(int(other.name) for other in checkpoint.parent.iterdir() if other.name.isdecimal())
             if step not in saved:
-                raise ConfigError(f"--step {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}.")
+                raise ConfigError(
+                    f"There is no checkpoint {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}."
+                )
             checkpoint = find_checkpoint("--step", str(checkpoint.parent / str(step)))
         config = config.with_vocab_size(Cookbook(config.data).vocab_size())
         if not config.model.lora_rank:

@@ -61,7 +61,7 @@ class WeightsAndBiases(Sink):
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         if not self._has_failed:
             with self._never_fatal():
-                self._run.log({"step": step, **metrics})
+                self._run.log({"step": step} | {name: value for name, value in metrics.items() if name != "spike"})
 
     def close(self) -> None:
         import wandb

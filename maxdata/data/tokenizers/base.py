@@ -11,6 +11,7 @@ import numpy as np
 from maxdata.data.tokenizers import descriptions
 from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.settings import Settings
+from maxdata.data.tokenizers.token_bytes import Spellings, spellings_of
 
 if TYPE_CHECKING:
     from maxdata.data.tokenizers.pipeline import Pipeline
@@ -48,6 +49,9 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelt out, and unknown ids are left out."""
         return self.pipeline.decode(ids)
+
+    def spellings(self) -> Spellings:
+        return self.once("spellings", lambda: spellings_of(self.describe()))
 
     @property
     def pipeline(self) -> "Pipeline":

@@ -15,6 +15,7 @@ from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.huggingface import HAS_FAST_INTERFACE, Encoder
 from maxdata.data.tokenizers.long_texts import ANYWHERE, encode_in_pieces
+from maxdata.data.tokenizers.token_bytes import Spellings, spell
 from maxdata.errors import ConfigError
 from maxdata.processes import usable_cores
 
@@ -60,6 +61,13 @@ class SentencePieceTokenizer(Tokenizer):
             return Encoder(_as_tokenizer_json(model) | {"added_tokens": []})
 
         return self.once("fast", convert)
+
+    def spellings(self) -> Spellings:
+        pieces = dict(enumerate(self._model().pieces))
+        marks = {
+            token: piece.piece for token, piece in pieces.items() if piece.type in (_Piece.CONTROL, _Piece.UNKNOWN)
+        }
+        return Spellings({token: spell(piece.piece) for token, piece in pieces.items() if token not in marks}, marks)
 
     def _model(self) -> Any:
         return sentencepiece_model_pb2.ModelProto.FromString(self._content)

@@ -1,0 +1,47 @@
+"""Each token's loss in some rows of a run, under one of its checkpoints, on this machine alone."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from maxdata.config import Config, MeshConfig
+from maxdata.config.runtime import RuntimeConfig
+from maxdata.config.saved_runs import WeightsPlace
+from maxdata.data.gather import FIELDS
+from maxdata.distributed.layout import BatchLayout
+from maxdata.distributed.mesh import create_mesh
+from maxdata.log import logger
+from maxdata.training.kernel_choice import with_kernel
+from maxdata.training.replay import TracedRow
+from maxdata.training.run_folder import RunFolder
+from maxdata.training.step import Programs
+from maxdata.training.trained_model import TrainedModel
+
+
+def find_model(config: Config, place: WeightsPlace, checkpoint: int | None, first_step: int) -> TrainedModel:
+    """Unless one is named, the last checkpoint that had not seen the rows."""
+    folder = RunFolder(config.run.directory)
+    if checkpoint is None and place.path == str(folder.path):
+        saved = folder.saved_steps()
+        checkpoint = max((step for step in saved if step < first_step), default=min(saved, default=None))
+    # The run's devices are not this machine's.
+    runtime = RuntimeConfig(hardware="cpu" if config.hardware == "cpu" else "auto", skip_jax_distributed_system=True)  # type: ignore[call-arg]
+    config = dataclasses.replace(config.with_model(attention="autoselected"), mesh=MeshConfig(), runtime=runtime)  # type: ignore[call-arg]
+    model = TrainedModel.find(config, place, checkpoint)
+    if place.path == str(folder.path) and checkpoint is not None and checkpoint >= first_step:
+        logger.warning(f"Checkpoint {checkpoint} has trained on step {first_step}, so its losses may be lower.")
+    return model
+
+
+def token_losses(model: TrainedModel, rows: Iterable[TracedRow]) -> Iterator[tuple[TracedRow, np.ndarray]]:
+    """Cross-entropy for each place of a row, and 0 where there is no target."""
+    mesh = create_mesh(model.config)
+    layout, parameters = BatchLayout(mesh, mesh.size), model.load(mesh)
+    step = Programs(with_kernel(model.config, mesh), model.config.optimizer, mesh).eval_step(layout, by_token=True)
+    rows = iter(rows)
+    while some := list(itertools.islice(rows, layout.rows)):
+        filled = some + some[-1:] * (layout.rows - len(some))
+        batch = {name: np.stack([row.fields[name] for row in filled]) for name in FIELDS}
+        yield from zip(some, np.asarray(step(parameters, batch)), strict=False)

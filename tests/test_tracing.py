@@ -1,0 +1,137 @@
+"""From a document to its steps, and from a step to text."""
+
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import (
+    WORDS,
+    compress,
+    inspect,
+    maxdata,
+    numbered_documents,
+    random_lengths,
+    sentences,
+    write_arrayrecord,
+    write_jsonl,
+    write_sentencepiece,
+)
+from maxdata import load_config
+from maxdata.data.shuffle import permute
+from maxdata.data.tokenizers import load_tokenizer
+from maxdata.training.replay import Replay
+
+IDS = ["tokenize_train_data=false", "max_target_length=16", "data_split_bytes=600", "global_batch_size=5"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 1000, 10**13])
+def test_a_permutation_runs_backwards(size):
+    indices = np.random.default_rng(0).integers(size, size=200)
+    assert permute(permute(indices, size, 7), size, 7, backwards=True).tolist() == indices.tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["shuffle_window_tokens=300", "skip_data_steps=[4:9]"],
+        ["enable_global_shuffle=true", "grain_packing_type=concat_then_split", "num_epoch=2"],
+        ["enable_data_shuffling=false", "packing=false"],
+    ],
+)
+def test_find_is_the_reverse_of_inspect(settings):
+    documents = iter(numbered_documents(random_lengths(120, 40)))
+    counts = {"one/large.jsonl": 40, "one/stream.jsonl": 30, "two/a.jsonl": 2, "two/b.jsonl": 2, "two/c.jsonl": 2}
+    for path, count in counts.items():
+        write_jsonl(path, itertools.islice(documents, count))
+    compress("one/stream.jsonl")
+    write_arrayrecord("two/d.array_record", list(documents))
+    arguments = ["base.yml", "grain_train_files=one,2;two,1", *IDS, *settings]
+    expected = {}
+    for row in inspect(*arguments, "--steps=3:120"):
+        for document in row["documents"]:
+            places = expected.setdefault((document["file"], document["record"]), set())
+            places.add((row["step"], row["row"], row["source"]))
+    assert len(expected) == 120
+    with Replay(load_config(*arguments)) as replay:
+        for (file, record), places in list(expected.items())[::3]:
+            assert [sighting[:3] for sighting in replay.find(file, record, range(3, 120))] == sorted(places)
+
+
+def test_find_takes_paths_and_says_what_it_cannot_find(capsys):
+    write_jsonl("one/a.jsonl", [[1, 2, 3], [], [4, 5]])
+    write_jsonl("two/a.jsonl", [[6, 7]])
+    arguments = ["inspect", "grain_train_files=one,1;two,1", *IDS, "steps=1", "--find"]
+    assert maxdata(*arguments, "two/a.jsonl:0").splitlines() == [
+        "two/a.jsonl:0 is in 2 rows of steps 0 to 0.",
+        "step 0, row 1, in epoch 1 of two",
+        "step 0, row 3, in epoch 2 of two",
+    ]
+    for wanted, cause in [
+        ("a.jsonl:0", "Give the whole path"),
+        ("b.jsonl:0", "No training source has a file b.jsonl"),
+        ("one/a.jsonl:1", "record 1, gives no tokens"),
+        ("one/a.jsonl:3", "record 3, gives no tokens"),
+    ]:
+        maxdata(*arguments, wanted, status=2)
+        assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "gpt2", "sentencepiece"])
+def test_spellings_join_up_to_the_text(tokenizer):
+    is_trained_here = tokenizer == "sentencepiece"
+    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    path = write_sentencepiece("t.model", **options) if is_trained_here else tokenizer
+    loaded = load_tokenizer(load_config("base.yml", f"tokenizer_path={path}").data)
+    texts, spellings = [*sentences(30), "ħ\x00\t\u0378 <s> <|endoftext|>"], loaded.spellings()
+    lengths = spellings.lengths(loaded.vocab_size + 3)
+    for text, ids in zip(texts, loaded.encode(texts), strict=True):
+        expected = (" " * is_trained_here + text).encode()
+        assert b"".join(spellings.texts[token] for token in ids.tolist()) == expected
+        assert lengths[ids].sum() + lengths[loaded.eos_id] == len(expected)
+
+
+def test_rows_are_shown_as_text_that_cannot_drive_the_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "44")
+    texts = ["x" * 50 + WORDS[6], "\x1b[2J[red]\x9b\r\nstep 9, row 9\u202e"]
+    write_jsonl("data/a\n\x07.jsonl", texts)
+    settings = ["max_target_length=48", "global_batch_size=2", "enable_data_shuffling=false", "num_epoch=1"]
+    assert maxdata("inspect", "grain_train_files=data", *settings).splitlines()[1:] == [
+        "",
+        "step 0, row 0, from data",
+        r"a\n\x07.jsonl:0  (tokens 0 to 48 of 56)",
+        "│ <s>" + "x" * 39,
+        "│ " + "x" * 9,
+        "48 trained tokens, then 0 places of padding",
+        "",
+        "step 0, row 1, from data",
+        r"a\n\x07.jsonl:0  (tokens 48 to 55 of 56)",
+        "│ xxx🙂</s>",
+        r"a\n\x07.jsonl:1  (31 tokens)",
+        r"│ <s>\x1b[2J[red]\x9b\r↵",
+        r"│ step 9, row 9\u202e</s>",
+        "37 trained tokens, then 11 places of padding",
+    ]
+
+
+def test_a_prompt_is_shown_as_untrained():
+    Path("chats.jsonl").write_text('{"prompt": "Why?", "completion": "Because."}\n')
+    shown = maxdata("inspect", "sft.yml", "grain_train_files=chats.jsonl", "global_batch_size=1").splitlines()[1:]
+    trained, untrained = ("".join(line[2:] for line in shown if line.startswith(margin)) for margin in "│┊")
+    assert re.fullmatch(r"Because\.\S+", trained)
+    assert "Why?" in untrained
+
+
+def test_chosen_rows_build_only_their_blocks(builds, capsys):
+    write_jsonl("data/a.jsonl", numbered_documents(random_lengths(300, 40)))
+    arguments = ["grain_train_files=data", *IDS, "data_cache_dir=cache", "--steps=50"]
+    rows = inspect(*arguments)
+    for block in Path("cache/blocks").glob("*/*"):
+        block.unlink()
+    builds.clear()
+    assert inspect(*arguments, "--rows=3") == [rows[3]]
+    assert len(builds) == 1
+    maxdata("inspect", *arguments, "--rows=5", status=2)
+    assert "Step 50 has rows 0 to 4" in capsys.readouterr().err
