@@ -134,6 +134,14 @@ def test_a_chat_is_shown_with_what_carries_no_loss():
     assert answers and re.sub("&lt;/?s&gt;", "", shown) == bytes(token for token in answers if token < 256).decode()
 
 
+def test_a_run_that_has_finished_no_step():
+    folder = stored_run(2)
+    for file in ("metrics.jsonl", "data/accounting.json"):
+        (folder / file).unlink()
+    maxdata("report", "stored.yml")
+    assert "No step has finished yet" in words_of(folder / "report.html")
+
+
 def test_mistakes_are_named(capsys):
     folder = stored_run(1)
     for arguments, cause in [
@@ -288,7 +296,8 @@ def test_without_the_data_it_says_why_and_a_config_can_point_at_the_moved_files(
     (folder / "config.yml").write_text(config.replace(f"{work}/a.jsonl", f"{work}/gone/a.jsonl"))
     maxdata("report", folder)
     assert f"The documents cannot be shown. No file matches {work}/gone/a.jsonl" in words_of(folder / "report.html")
-    maxdata("report", trained / "config.yml", "base_output_directory=out", "run_name=moved")
+    sources = [{"name": SOURCE, "files": f"{work}/a.jsonl", "weight": 3}, {"name": "plain", "files": f"{work}/b.jsonl"}]
+    maxdata("report", folder / "config.yml", f"sources={json.dumps(sources)}")
     assert "a.jsonl :70" in words_of(folder / "report.html")
 
 

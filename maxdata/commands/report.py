@@ -35,7 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
         runs = [read_run(_place(folder)) for folder in (first, *others)]
     else:
         config = load_config(first, *others, needs_data=False)
-        runs = [read_run(config.run.directory, config)]
+        names_a_run = any(word.startswith(("run_name=", "base_output_directory=")) for word in others)
+        beside = _place(first).parent
+        is_own = _place(first).name == "config.yml" and (beside / "history.json").exists()  # The run may have moved.
+        runs = [read_run(beside if is_own and not names_a_run else config.run.directory, config)]
     target = _place(arguments.to) if arguments.to else runs[0].path / _FILE_NAME
     if arguments.to and (arguments.to.endswith("/") or os.path.isdir(arguments.to)):
         target /= _FILE_NAME
