@@ -22,7 +22,8 @@ _MISSING = "–"
 def render(runs: Sequence[Run]) -> str:
     names = [run.name for run in runs]
     labels = [str(run.path) if names.count(run.name) > 1 else run.name for run in runs]
-    scripts = [_text_of("plotly", "package_data/plotly.min.js"), _text_of(__package__, "report.js")]
+    scripts = [_text_of("plotly", "package_data/plotly.min.js")]
+    scripts += [_text_of(__package__, name) for name in ("traces.js", "report.js")]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -69,7 +70,7 @@ def _figure(value: Any) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if math.isfinite(value) and size <= value < 1e15:
             return f"{value / size:.4g}{suffix}"
-    return _count(value) if 1000 <= value < 1e6 else f"{value:#.4g}"
+    return _count(value) if isinstance(value, int) or 1000 <= value < 1e6 else f"{value:#.4g}"
 
 
 def _percent(value: Any) -> str:

@@ -16,11 +16,14 @@ def summary(run: Run) -> dict[str, Any]:
     steps = run.metrics.steps
     seconds = steps.total("perf/step_time_seconds")
     counts, sums, _, _ = steps.coarse("perf/per_device_tokens_per_sec")
+    unseen = 0 if run.metrics.source_names else None  # Earlier releases marked neither spikes nor restarts.
     return {
+        "spikes": run.metrics.spike_count or unseen,
+        "restarts": run.metrics.restart_count or unseen,
         "loss": run.metrics.latest.get("learning/loss"),
         "evaluation": run.metrics.latest_evaluation.get("eval/avg_loss"),
         "bits_per_byte": run.metrics.latest_evaluation.get("eval/bits_per_byte"),
-        "tokens": steps.total("learning/total_weights"),
+        "tokens": round(steps.total("learning/total_weights")),
         "rate": float(np.median(sums[counts > 0] / counts[counts > 0])) if counts.any() else None,
         "waiting": steps.total("perf/data_wait_seconds") / seconds if seconds else None,
     }

@@ -1,0 +1,124 @@
+// What each chart of page.html holds. report.js draws it.
+"use strict";
+
+const runs = JSON.parse(document.getElementById("data").textContent);
+const view = { run: 0, spike: 0, steps: null, log: false, hidden: new Set() };
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const ifSeveral = (sources) => (sources.length > 1 ? sources : []); // Of one, the main chart says it all.
+const ALONE = runs.length === 1;
+
+// A chart's series are runs or sources: each has a name, a colour and traces.
+const series = (items, traces, place = (item, at) => at) =>
+  items.map((item, at) => {
+    const tone = colour(`c${place(item, at) % 10}`);
+    return { name: item.name, tone, traces: traces(item, tone, at).flat().filter(Boolean) };
+  });
+const ofRuns = (traces, axes) => ({ series: series(runs, traces), overlays: true, ...axes });
+
+const CHARTS = {
+  loss: () =>
+    ofRuns((run, tone, at) => [line(run.loss, tone), evaluations(run, tone), spikes(at, "loss")], { mayBeLog: true }),
+  gradient: () => ofRuns((run, tone, at) => [line(run.gradient, tone), spikes(at, "gradient")], { mayBeLog: true }),
+  rate: () => ofRuns((run, tone) => line(run.rate, tone), { y: { rangemode: "tozero", tickformat: "~s" } }),
+  wait: () =>
+    ofRuns((run, tone) => line(run.wait, tone), {
+      y: {
+        type: "log",
+        dtick: 1,
+        autorangeoptions: { include: [1e-4, 0.1] },
+        tickformat: "~s",
+        ticksuffix: "s",
+        hoverformat: ".3~s",
+      },
+    }),
+  sourceLoss: (run) => ({
+    series: series(ifSeveral(run.sources), (source, tone) => line(source.loss, tone)),
+    mayBeLog: true,
+  }),
+  evaluated: (run) => {
+    const names = [...new Set([...run.sources, ...run.evaluated].map(({ name }) => name))]; // A source keeps its colour.
+    const place = ({ name }) => names.indexOf(name);
+    const sources = [...ifSeveral(run.evaluated)].sort((one, other) => place(one) - place(other));
+    return { series: series(sources, (source, tone) => line(source.loss, tone), place), mayBeLog: true };
+  },
+  mixture: (run) => ({
+    series: series(ifSeveral(run.sources), (source, tone) => [
+      source.planned && { ...source.planned, ...stairs(`${tone}48`, 7), hoverinfo: "skip" },
+      line(source.actual, tone),
+    ]),
+    y: { rangemode: "tozero", tickformat: ".0%", hoverformat: ".1%" },
+  }),
+  lengths: (run) => ({
+    series: series(run.sources, (source, tone) => [
+      source.lengths && { ...source.lengths, ...stairs(tone, 1.5), fill: "tozeroy", fillcolor: `${tone}22` },
+    ]),
+    x: { type: "log", tickformat: "~s", fixedrange: true },
+    y: { rangemode: "tozero", tickformat: ".0%", hoverformat: ".1%" },
+  }),
+};
+
+function stairs(color, width) {
+  return { mode: "lines", line: { color, width, shape: "hv" } };
+}
+
+// Where a point stands for several steps, a band behind their mean reaches from the lowest to the highest.
+function line(curve, tone) {
+  if (!curve) return [];
+  const { x, y, low, high } = curve;
+  const edge = { x, mode: "lines", line: { width: 0.5, color: `${tone}40` }, hoverinfo: "skip" };
+  const mean = {
+    x,
+    y,
+    mode: x.length < 20 ? "lines+markers" : "lines",
+    line: { color: tone, width: 1.5 },
+    marker: { size: 5 },
+  };
+  if (!low) return [mean];
+  return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${tone}30` }, mean];
+}
+
+function evaluations(run, tone) {
+  if (!run.evaluation) return null;
+  const { x, y } = run.evaluation;
+  const color = ALONE ? colour("text") : tone;
+  const marker = { symbol: "diamond", size: 8, color, line: { width: 1, color: colour("card") } };
+  return {
+    x,
+    y,
+    label: "evaluation",
+    mode: x.length > 100 ? "lines" : "markers",
+    marker,
+    line: { color, width: 1.5, dash: "dot" },
+  };
+}
+
+// The loss chart marks every spike: one of the gradient sits on the curve.
+function spikes(at, chart) {
+  const run = runs[at];
+  const onCurve = ({ step }) => run[chart]?.y[run[chart].x.findIndex((x, i, xs) => x >= step || i === xs.length - 1)];
+  const marks = run.spikes
+    .map((spike, place) => ({ ...spike, place, isChosen: at === view.run && place === view.spike }))
+    .filter((mark) => mark.chart === chart || chart === "loss");
+  if (!marks.length) return null;
+  return {
+    label: "spike",
+    mode: "markers",
+    cliponaxis: false,
+    x: marks.map((mark) => mark.step),
+    y: marks.map((mark) => (mark.chart === chart && mark.value) || onCurve(mark)),
+    customdata: marks.map((mark) => [at, mark.place]),
+    marker: {
+      size: marks.map((mark) => (mark.isChosen ? 15 : mark.isLarge ? 10 : 6)),
+      color: colour("spike"),
+      opacity: marks.map((mark) => (mark.isChosen || mark.isLarge ? 1 : 0.55)),
+      line: { color: marks.map((mark) => colour(mark.isChosen ? "text" : "card")), width: 1.5 },
+    },
+  };
+}
+
+// Many would fence the curve in, so they then are short.
+function restartLines({ restarts }, tone) {
+  const line = { color: ALONE ? colour("faint") : tone, width: 1, dash: "3px,3px" };
+  const y0 = restarts.length > 5 ? 0.93 : 0;
+  return restarts.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0, y1: 1, layer: "below", line }));
+}
