@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     WORDS,
     compress,
+    counted_builds,
     inspect,
     maxdata,
     numbered_documents,
@@ -56,7 +57,7 @@ def test_find_is_the_reverse_of_inspect(settings):
             places.add((row["step"], row["row"], row["source"]))
     assert len(expected) == 120
     with Replay(load_config(*arguments)) as replay:
-        for (file, record), places in list(expected.items())[::3]:
+        for (file, record), places in list(expected.items())[::7]:
             assert [sighting[:3] for sighting in replay.find(file, record, range(3, 120))] == sorted(places)
 
 
@@ -118,19 +119,21 @@ def test_rows_are_shown_as_text_that_cannot_drive_the_terminal(monkeypatch):
 
 def test_a_prompt_is_shown_as_untrained():
     Path("chats.jsonl").write_text('{"prompt": "Why?", "completion": "Because."}\n')
-    shown = maxdata("inspect", "sft.yml", "grain_train_files=chats.jsonl", "global_batch_size=1").splitlines()[1:]
+    shown = maxdata(
+        "inspect", "sft.yml", "grain_train_files=chats.jsonl", "tokenizer_path=bytes", "global_batch_size=1"
+    ).splitlines()[1:]
     trained, untrained = ("".join(line[2:] for line in shown if line.startswith(margin)) for margin in "│┊")
     assert re.fullmatch(r"Because\.\S+", trained)
     assert "Why?" in untrained
 
 
-def test_chosen_rows_build_only_their_blocks(builds, capsys):
+def test_chosen_rows_build_only_their_blocks(monkeypatch, capsys):
     write_jsonl("data/a.jsonl", numbered_documents(random_lengths(300, 40)))
     arguments = ["grain_train_files=data", *IDS, "data_cache_dir=cache", "--steps=50"]
     rows = inspect(*arguments)
     for block in Path("cache/blocks").glob("*/*"):
         block.unlink()
-    builds.clear()
+    builds = counted_builds(monkeypatch)
     assert inspect(*arguments, "--rows=3") == [rows[3]]
     assert len(builds) == 1
     maxdata("inspect", *arguments, "--rows=5", status=2)

@@ -80,9 +80,8 @@ def _find(arguments: argparse.Namespace, replay: "Replay", steps: range) -> None
     sightings = replay.find(file, record, steps)
     if arguments.json:
         return _print_json(sighting._asdict() for sighting in sightings)
-    print(
-        printable(f"{file}:{record} is in {len(sightings) or 'no'} row(s) of steps {steps.start} to {steps.stop - 1}.")
-    )
+    count = f"{len(sightings) or 'no'} row{'' if len(sightings) == 1 else 's'}"
+    print(printable(f"{file}:{record} is in {count} of steps {steps.start} to {steps.stop - 1}."))
     for step, row, source, epoch, *_ in sightings:
         print(printable(f"step {step}, row {row}, in epoch {epoch + 1} of {source}"))
 

@@ -69,10 +69,8 @@ class RowView:
         for count, row in enumerate(rows, 1):
             if count == 1:
                 self._line(f"{self._trained} trained   {self._untrained} read, but not trained on", "dim")
-            trained, padding = (
-                (row.fields["targets_segmentation"] > 0).sum(),
-                (row.fields["inputs_segmentation"] == 0).sum(),
-            )
+            trained = np.sum(row.fields["targets_segmentation"] > 0)
+            padding = np.sum(row.fields["inputs_segmentation"] == 0)
             self._line(f"\nstep {row.step}, row {row.row}, from {_one_line(row.source)}", "bold")
             for piece in pieces_of(row, self._spellings):
                 self._show(piece)

@@ -34,7 +34,7 @@ def test_garbage_is_flagged_traced_found_and_skipped():
     write_jsonl("sums/a.jsonl", texts(sums, 300, 2))
     write_jsonl("test/prose.jsonl", texts(prose, 11, 3))
     write_jsonl("test/sums.jsonl", [f"{text[:20]}é" for text in texts(sums, 3, 4)])
-    log = train(*SETTINGS, hosts=2).stderr.splitlines()
+    log = train(*SETTINGS, devices=2).stderr.splitlines()
     steps = metrics()
     spikes = {step["step"]: step["spike"] for step in steps if "spike" in step}
 
@@ -55,11 +55,11 @@ def test_garbage_is_flagged_traced_found_and_skipped():
     check_metrics(steps, metrics(having="eval/avg_loss")[-1])
 
     skips = json.dumps([f"{step - at}:{step - at + 1}" for at, step in enumerate(sorted(spikes))])
-    branch = ["run_name=again", "load_full_state_path=out/run/checkpoints/40", f"skip_data_steps={skips}"]
-    train(*SETTINGS, *branch, "steps=118")
+    branch = ["run_name=again", "load_full_state_path=out/run/checkpoints/0", f"skip_data_steps={skips}"]
+    train(*SETTINGS, *branch, "steps=118", devices=2)
     again = metrics("out/again")
     assert not any("spike" in step for step in again)
-    clean = [step for step in steps[41:] if step["step"] not in spikes]
+    clean = [step for step in steps[1:] if step["step"] not in spikes]
     assert column(again, "data/batch_digest") == column(clean, "data/batch_digest")
     assert inspect("out/again/config.yml", f"--find=b.jsonl:{PLANTED[0]}") == []
 
@@ -74,10 +74,10 @@ def check_metrics(steps, evaluation):
         assert steps[41][f"source_loss/{source}"] == pytest.approx(np.sum(column(own, "losses")) / tokens, rel=1e-4)
     bits = np.sum(column(rows, "losses")) / math.log(2)
     assert steps[41]["learning/bits_per_byte"] == pytest.approx(bits / (8 * 30), rel=1e-4)
-    assert [(step["step"], step["launch/hosts"]) for step in steps if "launch/hosts" in step] == [(0, 2)]
+    assert [(step["step"], step["launch/devices"]) for step in steps if "launch/hosts" in step] == [(0, 2)]
 
     alone = json.loads(maxdata("eval", "out/run/config.yml", "grain_eval_files=test/sums.jsonl").splitlines()[-1])
-    assert evaluation["eval_source_tokens/test/sums.jsonl"] == alone["eval/total_weights"] == 3 * 23
-    assert evaluation["eval_source_loss/test/sums.jsonl"] == pytest.approx(alone["eval/avg_loss"], rel=1e-4)
+    assert evaluation["eval_source_tokens/sums.jsonl"] == alone["eval/total_weights"] == 3 * 23
+    assert evaluation["eval_source_loss/sums.jsonl"] == pytest.approx(alone["eval/avg_loss"], rel=1e-4)
     bits_per_byte = alone["eval/total_loss"] / math.log(2) / (3 * 22)
-    assert evaluation["eval_source_bits_per_byte/test/sums.jsonl"] == pytest.approx(bits_per_byte, rel=1e-4)
+    assert evaluation["eval_source_bits_per_byte/sums.jsonl"] == pytest.approx(bits_per_byte, rel=1e-4)
