@@ -113,7 +113,7 @@ class ModelConfig(Architecture):
     )
     scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
     remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
-    num_vocab_tiling: Count = key("Chunks of a device's tokens in which logits and loss are computed.", 8)
+    num_vocab_tiling: Count = key("Most chunks of a device's tokens in which logits and loss are computed.", 8)
     lora_rank: Index = key("Freeze the weights, and train adapters of this rank. 0: train the weights.", 0)
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -137,9 +138,16 @@ def _wait_for_all(key: str, timeout_seconds: float | None = None) -> None:
         ) from None
 
 
-def starting_together(jitted: Any) -> Callable[..., Any]:
-    """Hosts meet between compiling and the first call, since collectives allow only seconds to connect."""
-    compiled = None
+def starting_together(jitted: Any, *abstract_arguments: Any) -> Callable[..., Any]:
+    """Hosts meet between compiling and the first call, since collectives allow only seconds to connect.
+
+    Given the arguments' shapes, it starts to compile at once, in the background.
+    """
+    compiled = compiling = None
+    if abstract_arguments:
+        compiler = ThreadPoolExecutor(1, "compiler")
+        compiling = compiler.submit(jitted.lower(*abstract_arguments).compile)
+        compiler.shutdown(wait=False)
 
     def call(*arguments: Any) -> Any:
         nonlocal compiled
@@ -148,7 +156,7 @@ def starting_together(jitted: Any) -> Callable[..., Any]:
             act()
         if compiled is None:
             waiting_for(f"the compiler or another host, before {purpose.text}", is_setup=True)
-            compiled = jitted.lower(*arguments).compile()
+            compiled = compiling.result() if compiling else jitted.lower(*arguments).compile()
             meet("a first call")
         waiting_for(purpose.text, purpose.is_setup)  # Each batch of a long evaluation counts as progress.
         return compiled(*arguments)

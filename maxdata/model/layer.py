@@ -1,4 +1,4 @@
-"""One layer of the decoder. In einsums: b rows, l length, d width, h heads, k head width, m MLP width."""
+"""One layer of the decoder."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from maxdata.config import ModelConfig
 from maxdata.config.model import Matrix
 from maxdata.model.attention import rotate
 from maxdata.model.lora import Weights, adapter_output
-from maxdata.model.sharding import by_rows
+from maxdata.model.sharding import by_rows, token_shards
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
@@ -24,17 +24,27 @@ _ACTIVATIONS: dict[str, Any] = {
     "relu": jax.nn.relu,
     "linear": lambda x: x,
 }
-# For each weight: its einsum, its output's name for remat policies, and the output's dimension on the tensor axis.
+# For each weight: its output's name for remat policies, and the output's dimension on the tensor axis.
 _PROJECTIONS = {
-    **dict.fromkeys(("query", "key", "value"), ("bld,dhk->blhk", "qkv", 2)),
-    "attention_out": ("blhk,hkd->bld", "attention_out", None),
-    "mlp_in": ("bld,dm->blm", "mlp_in", 2),
-    "mlp_out": ("blm,md->bld", "mlp_out", None),
+    **dict.fromkeys(("query", "key", "value"), ("qkv", 2)),
+    "attention_out": ("attention_out", None),
+    "mlp_in": ("mlp_in", 2),
+    "mlp_out": ("mlp_out", None),
 }
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], deviation: float, config: ModelConfig) -> nnx.Param[jax.Array]:
     return nnx.Param((deviation * jax.random.normal(key, shape)).astype(config.weight_dtype))
+
+
+def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """[rows, length, inputs...] by [inputs..., outputs...]."""
+    inputs = x.ndim - 2
+    if token_shards(x.shape[1])[1] > 1:  # Rows and length are both split, so they cannot be one dimension.
+        return jnp.tensordot(x, weight, inputs)
+    # With plain matrices, XLA's CPU backend transposes no activation for the weight's gradient.
+    size = math.prod(weight.shape[:inputs])
+    return (x.reshape(-1, size) @ weight.reshape(size, -1)).reshape(*x.shape[:2], *weight.shape[inputs:])
 
 
 class Norm(nnx.Module):
@@ -102,9 +112,9 @@ class Layer(nnx.Module):
         return x + self._project(Matrix("mlp_out"), functools.reduce(operator.mul, branches), adapters)
 
     def _project(self, matrix: Matrix, x: jax.Array, adapters: Weights) -> jax.Array:
-        einsum, name, tensor_dimension = _PROJECTIONS[matrix.weight]
+        name, tensor_dimension = _PROJECTIONS[matrix.weight]
         index = ... if matrix.branch is None else matrix.branch
-        y = jnp.einsum(einsum, x, getattr(self, matrix.weight)[index].astype(x.dtype))
+        y = _product(x, getattr(self, matrix.weight)[index].astype(x.dtype))
         if hasattr(self, f"{matrix.weight}_bias"):
             y += getattr(self, f"{matrix.weight}_bias")[index].astype(x.dtype)
         if (change := adapter_output(self.config, adapters, matrix, x)) is not None:

@@ -13,6 +13,8 @@ from maxdata.config import ModelConfig
 from maxdata.model.decoder import Decoder
 from maxdata.model.sharding import by_shards, on_every_shard, token_shards
 
+_SMALL_CHUNK_TOKENS = 512
+
 
 class TokenLosses(NamedTuple):
     """[rows, length], and 0 where there is no target. No gradient flows through them."""
@@ -29,7 +31,8 @@ def summed_loss(
     row_shards, length_shards = token_shards(length)
     grid = (row_shards, rows // row_shards, length_shards, length // length_shards)
     tokens = grid[1] * grid[3]
-    chunks = min(model.config.num_vocab_tiling, tokens)
+    # Each chunk passes over the head and its gradient, so very small ones cost time and save no memory.
+    chunks = min(model.config.num_vocab_tiling, max(tokens // min(hidden.shape[-1], _SMALL_CHUNK_TOKENS), 1))
 
     def in_chunks(array: jax.Array) -> jax.Array:
         """[chunks, s, t, ...]. No token moves to another device."""

@@ -15,7 +15,7 @@ from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.log import logger
 from maxdata.training.start import Start
-from maxdata.training.step import Programs
+from maxdata.training.step import Programs, abstract_batch
 
 
 class Feed:
@@ -41,7 +41,10 @@ class Feed:
         return next(self._batches, None)
 
     def train_step(self, programs: Programs) -> Callable[..., Any]:
-        self._step = self._step or cluster.starting_together(programs.train_step(self.layout, self._schedule_steps))
+        if not self._step:
+            step = programs.train_step(self.layout, self._schedule_steps)
+            batch = abstract_batch(self.layout, self._config.max_target_length)
+            self._step = cluster.starting_together(step, programs.abstract_state, batch)
         return self._step
 
     def state(self) -> dict[str, Any]:

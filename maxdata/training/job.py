@@ -119,6 +119,7 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
             logger.info(
                 f"Training on {source.settings.files}: {len(source.files)} file(s), {megabytes:,.1f} MB of {formats}."
             )
+    feed.train_step(programs)  # It compiles while the first blocks are built and the weights are made or loaded.
     evaluator = None
     if config.evaluation.eval_interval > 0:
         phase = progress.history.phases[-1]  # After any ramp.

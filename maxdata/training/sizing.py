@@ -9,7 +9,6 @@ import numpy as np
 from maxdata.config import Config
 from maxdata.config.schema import DEFAULT_STEPS
 from maxdata.data.cookbook import Cookbook
-from maxdata.data.gather import FIELDS
 from maxdata.distributed.hardware import peak_teraflops, tpu_compiler_options
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import arrange_devices
@@ -18,7 +17,7 @@ from maxdata.log import logger
 from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.collectives import count_collectives
 from maxdata.training.kernel_choice import with_kernel
-from maxdata.training.step import Programs
+from maxdata.training.step import Programs, abstract_batch
 
 GIB = 2**30
 
@@ -55,7 +54,7 @@ def size_step(config: Config) -> dict[str, Any]:
         "memory_limit_bytes": int(find_pod(topology)[0].gibibytes * GIB),
     }
     logger.info(f"Compiling the step for {mesh.size} devices ({kind}). That can take minutes.")
-    batch = dict.fromkeys(FIELDS, jax.ShapeDtypeStruct((layout.loaded_rows, length), np.int32))
+    batch = abstract_batch(layout, length)
     step = programs.train_step(layout, config.run.steps or DEFAULT_STEPS).lower(programs.abstract_state, batch)
     try:
         report |= _measure(step.compile(tpu_compiler_options(kind)))

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxdata.config import ModelConfig, OptimizerConfig
 from maxdata.config.schema import BATCH_AXES
 from maxdata.data.digest import digest_lanes
+from maxdata.data.gather import FIELDS
 from maxdata.distributed.layout import BatchLayout
 from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with, initial_weights, precision_of
 from maxdata.model.lora import Weights, initial_adapters
@@ -44,7 +45,9 @@ class Programs:
 
     def create_state(self, given: Parameters | None = None) -> TrainState:
         """What is not given is drawn at random. Each device creates only its own shards."""
-        create = jax.jit(self._initial_state, out_shardings=self._shardings, donate_argnums=0)
+        # It runs once, and on a CPU it would take longer to optimise than to run.
+        options = {"xla_backend_optimization_level": 1} if self._mesh.devices.flat[0].platform == "cpu" else None
+        create = jax.jit(self._initial_state, out_shardings=self._shardings, donate_argnums=0, compiler_options=options)
         return create(given or Parameters({}, {}))
 
     def _initial_state(self, given: Parameters) -> TrainState:
@@ -127,6 +130,12 @@ class Programs:
                 return function(*arguments)
 
         return on_mesh
+
+
+def abstract_batch(layout: BatchLayout, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+    return dict.fromkeys(
+        FIELDS, jax.ShapeDtypeStruct((layout.loaded_rows, length), jnp.int32, sharding=layout.sharding)
+    )
 
 
 def _in_batch_order(microbatches: jax.Array) -> jax.Array:
