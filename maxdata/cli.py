@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from maxdata.commands import cache, compile, eval, export, generate, inspect, launch, prepare, train
+from maxdata.commands import cache, check, compile, eval, export, generate, inspect, launch, prepare, train
 from maxdata.errors import MaxdataError
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
@@ -18,6 +18,7 @@ COMMANDS = {
     "eval": eval,
     "generate": generate,
     "export": export,
+    "check": check,
     "inspect": inspect,
     "prepare": prepare,
     "cache": cache,

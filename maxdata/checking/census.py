@@ -1,0 +1,131 @@
+"""Counts a source, from a sample of its splits or from all of them. Nothing goes into the cache."""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from maxdata.checking.counts import Counts, Marks, count_chunk
+from maxdata.checking.heads import Head
+from maxdata.checking.probes import Probe, content_bytes, every_split, some_splits, stored_bytes
+from maxdata.config import DataConfig
+from maxdata.data import faults
+from maxdata.data.blocks import Fault
+from maxdata.data.builder import Order
+from maxdata.data.corpus import Corpus, SourceFiles
+from maxdata.errors import DataError
+from maxdata.processes import usable_cores
+from maxdata.storage import is_url
+
+_READ_PER_TOKENIZED = 32
+_LARGEST_SAMPLED_SPLIT = 2**21
+_MOST_SAMPLED_SPLITS = 4096
+_REMOTE_THREADS, _MOST_THREADS = 8, 16
+_FARTHEST_NUMBERED_RECORD = 2**28  # Bytes into a file. Numbering a line takes reading all before it.
+
+
+@dataclasses.dataclass
+class Census:
+    source: SourceFiles
+    role: str
+    is_exact: bool
+    counts: Counts = dataclasses.field(default_factory=Counts)
+    bytes_read: float = 0
+    bytes_known_by_starts: float = 0  # Those of the splits of which only the start was read.
+    first_fault: str | None = None
+    error: str | None = None  # What would stop training.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    probe: Probe
+    counts: Counts
+    covered_bytes: float
+    is_cut: bool
+    fault: tuple[Order, Fault] | None
+
+
+def take_census(
+    corpus: Corpus, source: SourceFiles, marks: Marks, budget: float | None, advance: Callable[[float], None]
+) -> Census:
+    """Reads about `budget` bytes of content, or all. `advance` is told each further share of that work."""
+    config, size, share = corpus.config, content_bytes(source.files), 1.0
+    census = Census(source, corpus.role, is_exact=budget is None or size * _READ_PER_TOKENIZED <= budget)
+    is_remote = is_url(source.root) or is_url(source.files[0].name)
+    threads = min(max(usable_cores(), _REMOTE_THREADS * is_remote), _MOST_THREADS)
+    total, is_over = sum(file.size for file in source.files), threading.Event()
+    with ThreadPoolExecutor(threads, "census") as pool:
+        probes: Iterable[Probe] = every_split(source, config)
+        if budget is not None and not census.is_exact:
+            config = config.model_copy(
+                update={"data_split_bytes": min(config.data_split_bytes, _LARGEST_SAMPLED_SPLIT)}
+            )
+            read = min(budget, _MOST_SAMPLED_SPLITS * config.data_split_bytes)
+            probes, share = some_splits(source, config, read, pool), budget / _READ_PER_TOKENIZED / min(read, size)
+        tasks = (pool.submit(_read, probe, source, config, marks, share, is_over) for probe in probes)
+        try:
+            for reading in _in_order(tasks, 2 * threads):
+                _take_in(reading, census)
+                advance(reading.probe.stands_for / total)
+            census.error = _what_stops(census, corpus.config)
+        except DataError as error:
+            census.error, census.is_exact, census.counts = str(error), False, Counts()
+        finally:
+            is_over.set()
+            pool.shutdown(cancel_futures=True)
+    return census
+
+
+def _in_order(tasks: Iterator[Future[_Reading]], ahead: int) -> Iterator[_Reading]:
+    waiting: collections.deque[Future[_Reading]] = collections.deque()
+    for task in tasks:
+        waiting.append(task)
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
+def _read(
+    probe: Probe, source: SourceFiles, config: DataConfig, marks: Marks, share: float, is_over: threading.Event
+) -> _Reading:
+    recipe, (file, _) = source.recipe, probe.split[0]
+    order = reader = Order.of(recipe, probe.split, probe.is_streamed, config)
+    head, counts, fault = Head(recipe.formats[file.format]), Counts(), None
+    if probe.most_chunks and probe.is_streamed and len(probe.split) == 1:
+        reader = dataclasses.replace(order, recipe=dataclasses.replace(recipe, formats={file.format: head}))
+    with contextlib.closing(reader.read_chunks()) as chunks:
+        for number, chunk in enumerate(chunks, 1):
+            if is_over.is_set():
+                break
+            more, found = count_chunk(chunk, recipe, config, marks, share)
+            counts.add(more)
+            fault = fault or ((order, found[0]) if found else None)
+            head.has_enough = number >= (probe.most_chunks or 0)
+    return _Reading(probe, counts, head.covered_bytes or stored_bytes(probe.split), head.is_cut, fault)
+
+
+def _take_in(reading: _Reading, census: Census) -> None:
+    census.counts.add(reading.counts, reading.probe.stands_for / reading.covered_bytes if reading.covered_bytes else 1)
+    census.bytes_read += reading.covered_bytes
+    census.bytes_known_by_starts += reading.probe.stands_for * reading.is_cut
+    if reading.fault and not census.first_fault:
+        order, fault = reading.fault
+        file, part = order.split[fault.file]
+        start = part.range_of(file.size)[0]
+        is_near = start < _FARTHEST_NUMBERED_RECORD or census.is_exact
+        census.first_fault = order.describe_fault(fault, is_near) + ("" if is_near else f" It is past byte {start:,}.")
+
+
+def _what_stops(census: Census, config: DataConfig) -> str | None:
+    seen = census.counts.seen
+    if census.first_fault and (why := faults.excess(seen, len(census.source.files), config)):
+        return f"{census.first_fault}\n{why}"
+    has_read_all = census.bytes_read + 1 > sum(file.size for file in census.source.files)
+    if has_read_all and not seen["rows"]:
+        return "\n".join(
+            filter(None, [census.first_fault, faults.explain_emptiness(census.source.settings, seen, config)])
+        )
+    return None

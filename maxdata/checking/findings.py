@@ -1,0 +1,145 @@
+"""Puts together all that the check finds, as the object that `--json` prints."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from maxdata.checking import hazards
+from maxdata.checking.census import Census, take_census
+from maxdata.checking.counts import Marks
+from maxdata.checking.hardware import mesh_sizes, model_size
+from maxdata.checking.plan import Plan, make_plan
+from maxdata.config import Config
+from maxdata.config.schema import BYTE_TOKENIZER
+from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.faults import damaged_files
+from maxdata.errors import ConfigError, DataError
+
+PERCENTILES = (10, 50, 90, 99)
+
+Findings = dict[str, Any]
+
+
+def check(
+    config: Config, devices: int | None, sample_bytes: int | None, advance: Callable[[float], None], findings: Findings
+) -> None:
+    """Fills in `findings`, and raises what keeps it from going on. Without `sample_bytes`, everything is read."""
+    plan = make_plan(config, devices)
+    config, mesh = plan.config, mesh_sizes(plan.config, plan.devices)
+    corpora = [plan.corpus, *_evaluation(plan, plan.corpus, findings)] if plan.corpus else []
+    sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
+    marks = _marks(corpora)
+    censuses = [
+        take_census(
+            corpus,
+            source,
+            marks,
+            sample_bytes and sample_bytes / math.sqrt(len(sources)),
+            lambda share: advance(share / len(sources)),
+        )
+        for corpus, source in sources
+    ]
+    training = [census for census in censuses if census.role == "train"]
+
+    names = [source.settings.name for source in plan.corpus.sources] if plan.corpus else []
+    epoch_rows = {census.source.settings.name: round(census.counts.tally["rows"]) for census in training}
+    steps, rows = plan.length([epoch_rows.get(name) for name in names])
+    findings["run"] = _of_run(plan, mesh, steps, all(census.is_exact for census in training))
+    if plan.corpus:
+        _warn(findings, None, hazards.of_model(plan.corpus, config))
+    for census in censuses:
+        found = _of_source(census, config)
+        if census.role == "train" and steps:
+            taken, epoch = rows[names.index(found["name"])], found["rows_per_epoch"]
+            found |= {"share": taken / (sum(rows) or 1), "epochs": taken / epoch if epoch else None}
+        findings["sources"].append(found)
+        _warn(findings, census, hazards.of_source(census, found["epochs"], config))
+        if census.role == "eval":
+            _warn(findings, census, hazards.of_evaluation(census, training))
+        if census.error:
+            _stop(findings, census.error, is_used=census.role == "train" or config.evaluation.eval_interval > 0)
+
+
+def _evaluation(plan: Plan, training: Corpus, findings: Findings) -> list[Corpus]:
+    try:
+        return [open_corpus(plan.config.data, "eval", plan.config.run.base_output_directory, plan.revisions, training)]
+    except (ConfigError, DataError) as error:
+        _stop(findings, str(error), is_used=plan.config.evaluation.eval_interval > 0)
+        return []
+
+
+def _marks(corpora: list[Corpus]) -> Marks:
+    """Ids that come without a tokenizer have no known BOS."""
+    tokenizes = any(source.recipe.tokenizer for corpus in corpora for source in corpus.sources)
+    with contextlib.suppress(ConfigError):
+        if corpora and (tokenizes or corpora[0].config.tokenizer_path != BYTE_TOKENIZER):
+            return Marks.of(corpora[0].cookbook.tokenizer)
+    return Marks()
+
+
+def _stop(findings: Findings, message: str, is_used: bool) -> None:
+    if not is_used:
+        _warn(findings, None, [("unusable_evaluation", f"This would stop a run with an eval_interval: {message}")])
+    elif message not in findings["errors"]:  # A held-out share has the faults of its source.
+        findings["errors"].append(message)
+
+
+def _warn(findings: Findings, census: Census | None, found: Iterable[hazards.Hazard]) -> None:
+    origin = {"source": census and census.source.settings.name, "role": census and census.role}
+    findings["warnings"] += [{"kind": kind, **origin, "message": message} for kind, message in found]
+
+
+def _of_run(plan: Plan, mesh: dict[str, int], steps: int | None, has_exact_rows: bool) -> Findings:
+    config, size = plan.config, model_size(plan.config, mesh)
+    length, batch_rows = config.data.max_target_length, plan.history.phases[-1].batch_rows
+    tokens = steps and plan.rows_in(steps) * length
+    return size | {
+        "vocab_size": config.model.vocab_size,
+        "devices": plan.devices.count,
+        "devices_from": plan.devices.origin,
+        "mesh": mesh,
+        "batch_follows_devices": not config.batch.global_batch_size,
+        "rows_per_step": batch_rows,
+        "tokens_per_step": batch_rows * length,
+        "steps_done": plan.steps_done,
+        "steps": steps,
+        "estimated": bool(config.data.num_epoch) and not has_exact_rows and steps != config.run.steps,
+        "total_tokens": tokens,
+        "total_flops": tokens and tokens * size["flops_per_token"],
+    }
+
+
+def _of_source(census: Census, config: Config) -> Findings:
+    tally, files = census.counts.tally, census.source.files
+    size, places = sum(file.size for file in files), tally["rows"] * config.data.max_target_length
+    totals = ("documents", "tokens", "empty_records", "bad_records", "truncated_tokens")
+    return {
+        "name": census.source.settings.name,
+        "role": census.role,
+        "files": len(files),
+        "bytes": size,
+        "formats": list(census.source.recipe.formats),
+        "estimated": not census.is_exact,
+        "share_read": min(census.bytes_read / size, 1),
+        "share_known_by_starts": min(census.bytes_known_by_starts / size, 1),
+        **{name: round(tally[name]) for name in totals},
+        "damaged_files": damaged_files(census.counts.seen),
+        "length_percentiles": _percentiles(census.counts.lengths),
+        "rows_per_epoch": round(tally["rows"]),
+        "share": None,
+        "epochs": None,
+        "padding": 1 - tally["pairs"] / places if places else None,
+        "loss_share": tally["trained"] / tally["pairs"] if places else None,
+        "bytes_per_token": tally["text_bytes"] / tally["text_tokens"] if tally["text_tokens"] else None,
+    }
+
+
+def _percentiles(lengths: Counter[int]) -> dict[str, int] | None:
+    if not lengths:
+        return None
+    found = np.percentile(list(lengths), PERCENTILES, weights=list(lengths.values()), method="inverted_cdf")
+    return {f"p{percent}": int(length) for percent, length in zip(PERCENTILES, found, strict=True)}

@@ -1,0 +1,74 @@
+"""The devices that a run is planned for, and the model's size on them. No device is needed."""
+
+import dataclasses
+import math
+import os
+
+from maxdata.config import Config
+from maxdata.config.schema import MESH_AXES
+from maxdata.distributed.topologies import find_pod
+from maxdata.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    count: int
+    slices: int
+    origin: str  # "--devices", "compile_topology", "run" or "assumed".
+
+
+def planned_devices(config: Config, given: int | None, of_run: int | None) -> Devices:
+    mesh, batch = config.mesh, config.batch
+    within, across = (
+        [getattr(mesh, f"{family}_{axis}_parallelism") for axis in MESH_AXES] for family in ("ici", "dcn")
+    )
+    slices = max(mesh.compile_topology_num_slices, 0)
+    if mesh.compile_topology and not given:
+        generation, shape = find_pod(mesh.compile_topology)
+        per_chip = 1 if generation.chip_config == "megacore" else generation.counted_per_chip
+        return Devices(math.prod(shape) * per_chip * (slices or 1), slices or 1, "compile_topology")
+    if count := given or of_run:
+        # Keys that fix a slice's size tell how many there are.
+        slices = slices or (abs(math.prod(across)) if -1 in within else max(count // math.prod(within), 1))
+        if given and count % slices:
+            raise ConfigError(f"--devices {count} does not make {slices} equal slices. Check the ici_* and dcn_* keys.")
+        if count % (slices * math.prod(within)) == 0 or given:  # A run may have moved to a mesh of another size.
+            return Devices(count, slices, "--devices" if given else "run")
+    slices = max(mesh.compile_topology_num_slices, 0) or abs(math.prod(across))
+    least = slices * abs(math.prod(within))
+    rows = min(batch.per_device_batch_size, batch.eval_per_device_batch_size or 1)
+    rows = min(rows, batch.per_device_batch_size_start if batch.enable_rampup_batch_size else 1)
+    count = least if batch.global_batch_size else least * math.ceil(1 / rows / least - 1e-9)
+    return Devices(count, slices if -1 in within else count // math.prod(within), "assumed")
+
+
+def mesh_sizes(config: Config, devices: Devices) -> dict[str, int]:
+    from maxdata.distributed.mesh import axis_sizes
+
+    unit = "devices per slice" if devices.slices > 1 else "devices"
+    within = axis_sizes(config.mesh, "ici", devices.count // devices.slices, unit)
+    across = axis_sizes(config.mesh, "dcn", devices.slices, "slices") if devices.slices > 1 else [1] * len(within)
+    return {axis: inner * outer for axis, inner, outer in zip(MESH_AXES, within, across, strict=True)}
+
+
+def model_size(config: Config, mesh: dict[str, int]) -> dict[str, int]:
+    """`config` has its vocab_size. Weights are neither made nor read."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # Leaves any accelerator to the job that may be using it.
+    from maxdata.model.decoder import abstract_parameters, training_flops_per_token
+
+    parameters = abstract_parameters(config.model, jax.sharding.AbstractMesh(tuple(mesh.values()), tuple(mesh)))
+    weights, trained = (
+        sum(leaf.size for leaf in jax.tree.leaves(part)) for part in (parameters[0], parameters.trained)
+    )
+    flops = training_flops_per_token(config.model, config.data.max_target_length)
+    return {"parameters": weights, "trained_parameters": trained, "flops_per_token": flops}
+
+
+def check_weights_exist(folder: str) -> None:
+    """Of a hub model, only a download would tell."""
+    from maxdata.model.hf_import import INDEX_FILE, SINGLE_FILE
+
+    if os.path.isabs(folder) and not any(os.path.exists(f"{folder}/{file}") for file in (SINGLE_FILE, INDEX_FILE)):
+        raise ConfigError(f"load_hf_model: {folder} has no {SINGLE_FILE} and no {INDEX_FILE}. Save it as safetensors.")

@@ -1,0 +1,103 @@
+"""Chooses the splits that stand for a source: some from each large file, folder and format."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import posixpath
+import random
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+
+from maxdata.config import DataConfig
+from maxdata.data.corpus import SourceFiles
+from maxdata.data.formats import DamagedFile, File
+from maxdata.data.splits import Split, Splits
+from maxdata.storage import is_url
+
+_GUESSED_COMPRESSION = 3
+_LEAST_CHUNKS = 2  # The very start of a stream compresses worse than the rest.
+_MOST_REMOTE_FILES = 16  # Of one split. They are fetched one after another.
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    split: Split
+    is_streamed: bool
+    stands_for: float  # Bytes of the source's files.
+    most_chunks: int | None = None
+
+
+def stored_bytes(split: Split) -> int:
+    return sum(len(range(*part.range_of(file.size))) for file, part in split)
+
+
+def content_bytes(files: Sequence[File]) -> int:
+    """A guess, which only decides how much is read."""
+    return sum(
+        file.size * (_GUESSED_COMPRESSION if file.compressed or file.format == "parquet" else 1) for file in files
+    )
+
+
+def every_split(source: SourceFiles, config: DataConfig) -> Iterator[Probe]:
+    splits = source.splits(config)
+    for number in range(len(splits)):
+        yield Probe(splits[number], splits.is_streamed(number), stored_bytes(splits[number]))
+
+
+def some_splits(source: SourceFiles, config: DataConfig, budget: float, pool: Executor) -> list[Probe]:
+    """About `budget` bytes of content. The same files always give the same choice."""
+    share, chance = min(budget / content_bytes(source.files), 1), random.Random(0)
+    probes = []
+    for files in _strata(source.files, config.data_split_bytes, budget):
+        splits = dataclasses.replace(source, files=files).splits(config)
+        chunks = share * content_bytes(files) / config.data_split_bytes
+        count = math.ceil(min(chunks / _LEAST_CHUNKS, len(splits)) if splits.has_streams else share * len(splits))
+        count = len(splits) if share == 1 else max(count, 1)
+        most_chunks = max(math.ceil(chunks / count), _LEAST_CHUNKS)
+        probes += _spread_over(splits, count, sum(file.size for file in files), most_chunks, chance)
+    merged: dict[tuple[str, int], Probe] = {}
+    for probe in pool.map(lambda probe: _made_readable(probe, source), probes):
+        place = probe.split[0][1].path, probe.split[0][1].index
+        earlier = merged[place].stands_for if place in merged else 0
+        merged[place] = dataclasses.replace(probe, stands_for=probe.stands_for + earlier)
+    return list(merged.values())
+
+
+def _strata(files: Sequence[File], split_bytes: int, budget: float) -> list[list[File]]:
+    """Groups of files that are likely to be alike, as fine as the budget allows."""
+    most = max(budget / split_bytes, 1)
+    large = sum(file.size for file in files) / most
+    for alone, depth in ((0, None), (split_bytes, None), (large, None), (large, 1), (large, 0)):
+        strata = collections.defaultdict(list)
+        for file in files:
+            folder = "/".join(posixpath.dirname(file.name).split("/")[:depth])
+            # Files of 0 bytes are a kind of their own, so that they are never missed.
+            kind = folder, file.format, file.compressed, not file.size
+            strata[(file.name,) if file.size > alone else kind].append(file)
+        if len(strata) <= most:
+            break
+    return list(strata.values())
+
+
+def _spread_over(splits: Splits, count: int, size: int, most_chunks: int, chance: random.Random) -> Iterator[Probe]:
+    """One from each of `count` equal runs. Together they stand for `size` bytes."""
+    runs = [range(len(splits) * run // count, len(splits) * (run + 1) // count) for run in range(count)]
+    chosen = {chance.choice(run): len(run) for run in runs}
+    weights = {number: stored_bytes(splits[number]) * width for number, width in chosen.items()}
+    scale = size / (sum(weights.values()) or 1)
+    for number, weight in weights.items():
+        yield Probe(splits[number], splits.is_streamed(number), weight * scale, most_chunks)
+
+
+def _made_readable(probe: Probe, source: SourceFiles) -> Probe:
+    """With few enough files for a store; and for a table, moved to a part that has rows."""
+    split, (file, part) = probe.split, probe.split[0]
+    if is_url(part.path):
+        split = split[:: math.ceil(len(split) / _MOST_REMOTE_FILES)]
+    if part.count > 1:
+        with contextlib.suppress(DamagedFile, OSError):  # Told when it is read.
+            groups = source.recipe.formats[file.format].most_parts(part)
+            if 0 < groups < part.count:
+                split = [(file, dataclasses.replace(part, index=part.index * groups // part.count, count=groups))]
+    return dataclasses.replace(probe, split=split)
