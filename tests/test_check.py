@@ -73,7 +73,7 @@ def test_estimates_of_a_varied_corpus_are_within_five_percent(tokenizer):
     Path("data/books").mkdir()
     for number, text in enumerate(prose(LATIN, 600_000, 4000, 10)):
         Path(f"data/books/{number}.txt").write_text(text)
-    settings = [f"tokenizer_path={tokenizer}", "data_split_bytes=32000", "steps=1000"]
+    settings = [f"tokenizer_path={tokenizer}", "data_split_bytes=64000", "steps=1000"]
     (estimate,), (full,) = (check(*settings, extent)["sources"] for extent in ("--sample=2500KB", "--full"))
     assert_near(estimate, full)
     assert estimate["share_read"] < 0.4 and 0 < estimate["share_known_by_starts"] < 1
@@ -91,7 +91,7 @@ def test_the_start_of_a_sequential_file_tells_its_length(kind):
         write_mds("data", texts, "zstd", per_shard=len(texts))
     else:
         compress(write_jsonl("data/a.jsonl", texts), kind)
-    settings = ["grain_train_files=data", "data_split_bytes=100000", "--sample=400KB"]
+    settings = ["grain_train_files=data", "data_split_bytes=160000", "--sample=600KB"]
     (source,) = check(*settings)["sources"]
     assert source["share_read"] < 0.7 and source["share_known_by_starts"] == 1
     assert source["documents"] == pytest.approx(len(texts), rel=0.05)
@@ -117,9 +117,10 @@ def test_chats_are_estimated_and_counted_as_training_sees_them():
 def test_a_mixture_is_counted_as_training_sees_it_and_nothing_is_written():
     texts = sentences(200)
     compress(write_jsonl("text/a.jsonl", [*texts, "", None]))
-    write_megatron("ids", [list(range(n % 50, 52 + n % 90)) for n in range(100)])
+    write_megatron("ids", [[list(range(n % 50, 52 + n % 90))] for n in range(100)])
     Path("mix.yml").write_text(
-        "sources: [{name: text, files: text, weight: 3, held_out_fraction: 0.2}, {name: ids, files: ids, tokenize: no}]\n"
+        "sources: [{name: text, files: text, weight: 3, held_out_fraction: 0.2},\n"
+        "  {name: ids, files: ids, tokenize: false}]\n"
         "mixture_stages: [{step: 6, weights: {text: 1, ids: 1}}]\n"
     )
     settings = ["mix.yml", "data_split_bytes=3000", "global_batch_size=8", "steps=12", "on_bad_record=skip"]
@@ -262,7 +263,7 @@ def test_chats_are_warned_of_too():
         (TEXTS, "grain_eval_files=absent eval_interval=5", "No file matches"),
         (TEXTS, "grain_eval_files=data eval_data_columns=[body] eval_interval=5", "body"),
         ([*TEXTS, None], "", "a.jsonl, record 100 (line 101)"),
-        (TEXTS + [None] * 60, "on_bad_record=skip", "max_bad_record_fraction"),
+        (TEXTS + [None] * 110, "on_bad_record=skip", "max_bad_record_fraction"),
         (["", ""], "", "nothing to train on"),
         ([[1, 2], [3, 258]], "tokenize_train_data=false vocab_size=258", "token id 258"),
         (TEXTS, "vocab_size=100", "too small"),

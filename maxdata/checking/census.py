@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from maxdata.checking.counts import Counts, Marks, count_chunk
+from maxdata.checking.counts import ChunkCounter, Counts, Marks
 from maxdata.checking.heads import Head
 from maxdata.checking.probes import Probe, content_bytes, every_split, some_splits, stored_bytes
 from maxdata.config import DataConfig
@@ -20,9 +20,9 @@ from maxdata.processes import usable_cores
 from maxdata.storage import is_url
 
 _READ_PER_TOKENIZED = 32
-_LARGEST_SAMPLED_SPLIT = 2**21
+_SAMPLED_SPLITS_PER_BLOCK, _LARGEST_SAMPLED_SPLIT = 4, 2**19  # Many small ones say more than a few large.
 _MOST_SAMPLED_SPLITS = 4096
-_REMOTE_THREADS, _MOST_THREADS = 8, 16
+_MOST_THREADS = 16
 _FARTHEST_NUMBERED_RECORD = 2**28  # Bytes into a file. Numbering a line takes reading all before it.
 
 
@@ -51,20 +51,23 @@ def take_census(
     corpus: Corpus, source: SourceFiles, marks: Marks, budget: float | None, advance: Callable[[float], None]
 ) -> Census:
     """Reads about `budget` bytes of content, or all. `advance` is told each further share of that work."""
-    config, size, share = corpus.config, content_bytes(source.files), 1.0
+    config, size, total = corpus.config, content_bytes(source.files), sum(file.size for file in source.files)
     census = Census(source, corpus.role, is_exact=budget is None or size * _READ_PER_TOKENIZED <= budget)
     is_remote = is_url(source.root) or is_url(source.files[0].name)
-    threads = min(max(usable_cores(), _REMOTE_THREADS * is_remote), _MOST_THREADS)
-    total, is_over = sum(file.size for file in source.files), threading.Event()
+    threads, is_over = _MOST_THREADS if is_remote else min(usable_cores(), _MOST_THREADS), threading.Event()
     with ThreadPoolExecutor(threads, "census") as pool:
         probes: Iterable[Probe] = every_split(source, config)
+        counter = ChunkCounter(source.recipe, config, marks)
         if budget is not None and not census.is_exact:
-            config = config.model_copy(
-                update={"data_split_bytes": min(config.data_split_bytes, _LARGEST_SAMPLED_SPLIT)}
+            split_bytes = min(-(-config.data_split_bytes // _SAMPLED_SPLITS_PER_BLOCK), _LARGEST_SAMPLED_SPLIT)
+            read = min(budget, _MOST_SAMPLED_SPLITS * split_bytes)
+            shares = budget / _READ_PER_TOKENIZED / min(read, size), split_bytes / config.data_split_bytes
+            config = config.model_copy(update={"data_split_bytes": split_bytes})
+            probes, counter = (
+                some_splits(source, config, read, pool),
+                ChunkCounter(source.recipe, config, marks, *shares),
             )
-            read = min(budget, _MOST_SAMPLED_SPLITS * config.data_split_bytes)
-            probes, share = some_splits(source, config, read, pool), budget / _READ_PER_TOKENIZED / min(read, size)
-        tasks = (pool.submit(_read, probe, source, config, marks, share, is_over) for probe in probes)
+        tasks = (pool.submit(_read, probe, counter, is_over) for probe in probes)
         try:
             for reading in _in_order(tasks, 2 * threads):
                 _take_in(reading, census)
@@ -88,11 +91,9 @@ def _in_order(tasks: Iterator[Future[_Reading]], ahead: int) -> Iterator[_Readin
         yield waiting.popleft().result()
 
 
-def _read(
-    probe: Probe, source: SourceFiles, config: DataConfig, marks: Marks, share: float, is_over: threading.Event
-) -> _Reading:
-    recipe, (file, _) = source.recipe, probe.split[0]
-    order = reader = Order.of(recipe, probe.split, probe.is_streamed, config)
+def _read(probe: Probe, counter: ChunkCounter, is_over: threading.Event) -> _Reading:
+    recipe, (file, _) = counter.recipe, probe.split[0]
+    order = reader = Order.of(recipe, probe.split, probe.is_streamed, counter.config)
     head, counts, fault = Head(recipe.formats[file.format]), Counts(), None
     if probe.most_chunks and probe.is_streamed and len(probe.split) == 1:
         reader = dataclasses.replace(order, recipe=dataclasses.replace(recipe, formats={file.format: head}))
@@ -100,7 +101,7 @@ def _read(
         for number, chunk in enumerate(chunks, 1):
             if is_over.is_set():
                 break
-            more, found = count_chunk(chunk, recipe, config, marks, share)
+            more, found = counter.count(chunk)
             counts.add(more)
             fault = fault or ((order, found[0]) if found else None)
             head.has_enough = number >= (probe.most_chunks or 0)

@@ -22,7 +22,7 @@ from maxdata.data.tokenizers import Tokenizer
 from maxdata.data.tokenizers.descriptions import vocabulary_of
 from maxdata.errors import ConfigError, DataError
 
-_TRIED_EXCERPTS = 8
+_TRIED_EXCERPTS = 4
 
 
 @dataclasses.dataclass
@@ -66,44 +66,60 @@ class Marks:
         return cls(tokenizer.bos_id)
 
 
-def count_chunk(
-    chunk: Chunk, recipe: Recipe, config: DataConfig, marks: Marks, share: float
-) -> tuple[Counts, list[Fault]]:
-    """`share` of the text is tokenized."""
-    is_guessed = share < 1 and recipe.tokenizer is not None
-    block = _build(chunk, guessing(recipe, share) if is_guessed else recipe)
-    lengths = block.document_tokens
-    plan = plan_rows(lengths, np.arange(len(lengths)), config, block.first_targets)
-    kept = np.bincount(plan.pieces[:, 0], plan.pieces[:, 2], len(lengths)).astype(int)
-    tally = tally_with_cuts(block, config)
-    tally.update(rows=plan.rows, pairs=int(kept.sum()), trained=int(kept.sum()))
-    tally.update(cut_documents=int(np.count_nonzero(kept < lengths - 1)))
-    counts = Counts(tally, Counter(lengths.tolist()))
+@dataclasses.dataclass(frozen=True)
+class ChunkCounter:
+    recipe: Recipe
+    config: DataConfig
+    marks: Marks
+    tokenized_share: float = 1
+    block_share: float = 1  # A chunk's size, beside that of training's.
 
-    contents = {(file, record): content for file, record, content in chunk.items}
-    texts, fingerprints = [], []
-    for document, (file, record) in enumerate(block.places().tolist()):
-        content, of_record, of_ids = contents[file, record], None, None
-        if isinstance(content, str):
-            texts.append(repaired(content, Counter()))
-            tally["doubled_bos"] += bool(recipe.before and marks.bos_text and content.startswith(marks.bos_text))
-        if isinstance(content, str | Chat):
-            of_record = _hash((content if isinstance(content, str) else content.text).encode(errors="surrogatepass"))
-        if not (is_guessed and isinstance(content, str)):
-            marked = block.read(document, 0, lengths.item(document) - 1).astype(np.int32)
-            ids = marked & ~UNTRAINED
-            of_ids = None if is_guessed else _hash(ids.tobytes())
+    def count(self, chunk: Chunk) -> tuple[Counts, list[Fault]]:
+        block = _build(chunk, guessing(self.recipe, self.tokenized_share) if self._guesses else self.recipe)
+        lengths, length = block.document_tokens, self.config.max_target_length
+        plan = plan_rows(lengths, np.arange(len(lengths)), self.config, block.first_targets)
+        kept = np.bincount(plan.pieces[:, 0], plan.pieces[:, 2], len(lengths)).astype(int)
+        counts = Counts(tally_with_cuts(block, self.config), Counter(lengths.tolist()))
+        rows: float = plan.rows
+        if (
+            rows and self.config.packing and self.block_share < 1
+        ):  # A block's last row is part empty, whatever its size.
+            fills = np.add.reduceat(plan.pieces[:, 2], plan.row_starts[:-1]) / length
+            rows -= (1 - self.block_share) * float(fills.mean() - fills.min())
+        cut = int(np.count_nonzero(kept < lengths - 1))
+        counts.tally["rows"] = rows  # type: ignore[assignment]
+        counts.tally.update(pairs=int(kept.sum()), trained=int(kept.sum()), cut_documents=cut)
+        self._look_at_documents(chunk, block, kept, counts)
+        counts.seen.update(counts.tally)
+        return counts, block.faults
+
+    @property
+    def _guesses(self) -> bool:
+        return self.tokenized_share < 1 and self.recipe.tokenizer is not None
+
+    def _look_at_documents(self, chunk: Chunk, block: Block, kept: np.ndarray, counts: Counts) -> None:
+        contents = {(file, record): content for file, record, content in chunk.items}
+        tally, bos_text, guesses = counts.tally, self.recipe.before and self.marks.bos_text, self._guesses
+        texts, fingerprints = [], []
+        for document, (file, record) in enumerate(block.places().tolist()):
+            content, hashes = contents[file, record], []
+            if isinstance(content, str | Chat):
+                whole = repaired(content if isinstance(content, str) else content.text, Counter())
+                texts.append(whole if isinstance(content, str) else _what_is_said(whole))
+                hashes.append(_hash(whole.encode()))
+                tally["doubled_bos"] += bool(bos_text and whole.startswith(bos_text))
+            if not (guesses and isinstance(content, str)):
+                marked = block.read(document, 0, block.document_tokens.item(document) - 1).astype(np.int32)
+                ids = marked & ~UNTRAINED
+                hashes += [] if guesses else [_hash(ids.tobytes())]
             if not isinstance(content, str):
                 tally["trained"] -= int(np.count_nonzero(marked[1 : kept.item(document) + 1] < 0))
-                tally["doubled_bos"] += ids.item(0) == ids.item(1) == marks.bos_id
+                tally["doubled_bos"] += ids.item(0) == ids.item(1) == self.marks.bos_id
                 counts.highest_id = max(counts.highest_id, int(ids.max()))
-        fingerprints.append((of_record or of_ids) + (of_ids or of_record))  # type: ignore[operator]
-    counts.fingerprints.append(np.frombuffer(b"".join(fingerprints), np.uint64).reshape(-1, 2))
-    if recipe.tokenizer:
-        chats = (content.text for content in contents.values() if isinstance(content, Chat))
-        tally.update(_try_tokenizer(recipe.tokenizer, [*texts, *map(_what_is_said, chats)], marks))
-    counts.seen.update(tally)
-    return counts, block.faults
+            fingerprints += [hashes[0], hashes[-1]]
+        counts.fingerprints.append(np.frombuffer(b"".join(fingerprints), np.uint64).reshape(-1, 2))
+        if self.recipe.tokenizer:
+            tally.update(_try_tokenizer(self.recipe.tokenizer, texts, self.marks))
 
 
 def _build(chunk: Chunk, recipe: Recipe) -> Block:

@@ -60,11 +60,11 @@ class _GuessingTokenizer:
 
 
 class _GuessingTemplate:
-    """A chat gets the ids of an earlier one of about its size, with as many answers."""
+    """A chat gets the ids of an earlier one of about its size, with as many answers, stretched to fit."""
 
     def __init__(self, template: ChatTemplate, share: float) -> None:
         self._template, self._share = template, share
-        self._latest: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
+        self._latest: dict[tuple[int, int], tuple[int, np.ndarray, np.ndarray]] = {}
         self._uses: Counter[tuple[int, int]] = Counter()
 
     def encode(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -72,6 +72,9 @@ class _GuessingTemplate:
         answers = sum(message["role"] == "assistant" for message in messages)
         kind = int(math.log2(size) * _CHAT_SIZES_PER_DOUBLING), answers
         if self._uses[kind] % math.ceil((1 + _CHAT_OVERHEAD_BYTES / size) / self._share) == 0:
-            self._latest[kind] = self._template.encode(messages, tools)
+            self._latest[kind] = size, *self._template.encode(messages, tools)
         self._uses[kind] += 1
-        return self._latest[kind]
+        known_size, ids, is_answer = self._latest[kind]
+        places = np.linspace(0, len(ids) - 1, round(len(ids) * size / known_size)).round().astype(int)
+        places[:2] = np.arange(len(ids))[:2]  # Stretching must not double a BOS.
+        return ids[places], is_answer[places]

@@ -54,7 +54,7 @@ def of_source(census: Census, epochs: float | None, config: Config) -> Iterator[
         found = f"{seen['bad_records']:,} bad record(s) and {len(damaged_files(seen)):,} damaged file(s)"
         yield (
             "skipped_records",
-            f"Among {seen['documents']:,} documents{read}, {found} are skipped. The first is {census.first_fault}",
+            f"Among {seen['documents']:,} documents{read}, {found} are skipped. The first:\n{census.first_fault}",
         )
     yield from _of_tokens(census, config)
 
@@ -98,10 +98,10 @@ def of_evaluation(census: Census, training: Sequence[Census]) -> Iterator[Hazard
         if not census.source.recipe.held_out_fraction and (both := paths & _paths(other.source)):
             yield (
                 "evaluation_in_training",
-                f"{len(both):,} of its files, such as {min(both)}, are also in {name}. {cure}",
+                f"{len(both):,} of its files, such as {min(both)}, are also in the training source {name}. {cure}",
             )
         elif shared:
-            found = f"{shared:,} of the {len(fingerprints):,} documents read are also in {name}"
+            found = f"{shared:,} of the {len(fingerprints):,} documents read are also in the training source {name}"
             doubt = "" if other.is_exact and census.is_exact else "; --full may find more"
             yield "evaluation_in_training", f"{found}{doubt}. {cure}"
 

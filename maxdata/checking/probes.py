@@ -1,11 +1,11 @@
-"""Chooses the splits that stand for a source: some from each large file, folder and format."""
+"""Chooses the splits that stand for a source: some from each large file, series of shards, folder and format."""
 
 import collections
 import contextlib
 import dataclasses
 import math
-import posixpath
 import random
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 
@@ -16,7 +16,7 @@ from maxdata.data.splits import Split, Splits
 from maxdata.storage import is_url
 
 _GUESSED_COMPRESSION = 3
-_LEAST_CHUNKS = 2  # The very start of a stream compresses worse than the rest.
+_LEAST_CHUNKS = 8  # The very start of a stream compresses worse than the rest.
 _MOST_REMOTE_FILES = 16  # Of one split. They are fetched one after another.
 
 
@@ -48,7 +48,7 @@ def every_split(source: SourceFiles, config: DataConfig) -> Iterator[Probe]:
 def some_splits(source: SourceFiles, config: DataConfig, budget: float, pool: Executor) -> list[Probe]:
     """About `budget` bytes of content. The same files always give the same choice."""
     share, chance = min(budget / content_bytes(source.files), 1), random.Random(0)
-    probes = []
+    probes: list[Probe] = []
     for files in _strata(source.files, config.data_split_bytes, budget):
         splits = dataclasses.replace(source, files=files).splits(config)
         chunks = share * content_bytes(files) / config.data_split_bytes
@@ -68,12 +68,12 @@ def _strata(files: Sequence[File], split_bytes: int, budget: float) -> list[list
     """Groups of files that are likely to be alike, as fine as the budget allows."""
     most = max(budget / split_bytes, 1)
     large = sum(file.size for file in files) / most
-    for alone, depth in ((0, None), (split_bytes, None), (large, None), (large, 1), (large, 0)):
+    unnumbered = [re.sub(r"[0-9]+", "", file.name).split("/") for file in files]  # Shards differ by their numbers.
+    for alone, depth in ((0, None), (split_bytes, None), (large, None), (large, -1), (large, 1), (large, 0)):
         strata = collections.defaultdict(list)
-        for file in files:
-            folder = "/".join(posixpath.dirname(file.name).split("/")[:depth])
+        for file, path in zip(files, unnumbered, strict=True):
             # Files of 0 bytes are a kind of their own, so that they are never missed.
-            kind = folder, file.format, file.compressed, not file.size
+            kind = "/".join(path[:depth]), file.format, file.compressed, not file.size
             strata[(file.name,) if file.size > alone else kind].append(file)
         if len(strata) <= most:
             break

@@ -46,7 +46,7 @@ def _parts(findings: Findings, console: Console) -> Iterator[RenderableType]:
             shown = {f"  {heading}": fact for heading, fact in facts.items() if fact != "-"}
             yield from ("", _text(f"Source {title}", "bold"), _pairs(shown))
     if any(source["estimated"] for source in sources):
-        yield from ("", "~ marks an estimate from a sample. --full reads everything, and counts exactly.")
+        yield from ("", "~ marks an estimate. --full reads and tokenizes everything, and counts exactly.")
     for source in sources:
         if share := source["share_known_by_starts"]:
             yield _text(
