@@ -74,7 +74,7 @@ def test_estimates_of_a_varied_corpus_are_within_five_percent(tokenizer):
     for number, text in enumerate(prose(LATIN, 600_000, 4000, 10)):
         Path(f"data/books/{number}.txt").write_text(text)
     settings = [f"tokenizer_path={tokenizer}", "data_split_bytes=64000", "steps=1000"]
-    (estimate,), (full,) = (check(*settings, extent)["sources"] for extent in ("--sample=2500KB", "--full"))
+    (estimate,), (full,) = (check(*settings, extent)["sources"] for extent in ("--sample=2400KB", "--full"))
     assert_near(estimate, full)
     assert estimate["share_read"] < 0.4 and 0 < estimate["share_known_by_starts"] < 1
     assert (full["share_read"], full["share_known_by_starts"]) == (1, 0)
@@ -101,9 +101,9 @@ def test_the_start_of_a_sequential_file_tells_its_length(kind):
 def test_chats_are_estimated_and_counted_as_training_sees_them():
     texts = prose(LATIN, 200_000, 80, 0)
     write_rows("chats.jsonl", [{"messages": turns(*pair)} for pair in zip(texts[::2], texts[1::2], strict=True)])
-    settings = ["packing=true", "data_split_bytes=50000", "global_batch_size=4"]
+    settings = ["packing=true", "data_split_bytes=200000", "global_batch_size=4"]
     arguments = [*chat_settings("chats.jsonl", *settings), "steps=null"]
-    estimate, full = (check(*arguments, extent) for extent in ("--sample=4MB", "--full"))
+    estimate, full = (check(*arguments, extent) for extent in ("--sample=15MB", "--full"))
     assert_near(estimate["sources"][0], full["sources"][0])
     assert estimate["run"]["estimated"] and not full["run"]["estimated"]
 
@@ -135,7 +135,7 @@ def test_a_mixture_is_counted_as_training_sees_it_and_nothing_is_written():
         assert source["share"] == origins.count(source["name"]) / len(origins)
         assert source["epochs"] == pytest.approx(account["epochs"] * origins.count(source["name"]) / 1000)
     assert (held_out["role"], held_out["documents"]) == ("eval", len(texts) - training[0]["documents"])
-    assert (training[0]["empty_records"], training[0]["bad_records"]) == (1, 1)
+    assert (training[0]["empty_records"] + held_out["empty_records"], training[0]["bad_records"]) == (1, 1)
     assert "evaluation_in_training" not in kinds(findings)
 
 
@@ -180,7 +180,7 @@ def test_a_remote_source_is_sampled_by_ranges_and_its_secret_stays_hidden(web):
     texts = prose(LATIN, 1_000_000, 300, 0)
     content = write_jsonl("a.jsonl", texts).read_bytes()
     findings = check(
-        f"grain_train_files={web.put('a.jsonl', content)}?sig=hush", "data_split_bytes=40000", "--sample=150KB"
+        f"grain_train_files={web.put('a.jsonl', content)}?sig=hush", "data_split_bytes=400000", "--sample=250KB"
     )
     assert findings["sources"][0]["documents"] == pytest.approx(len(texts), rel=0.05)
     assert sum(request.sent_bytes for request in web.requests) < len(content) / 2

@@ -4,12 +4,13 @@ import collections
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from maxdata.checking.counts import ChunkCounter, Counts, Marks
 from maxdata.checking.heads import Head
-from maxdata.checking.probes import Probe, content_bytes, every_split, some_splits, stored_bytes
+from maxdata.checking.probes import Probe, stored_bytes
+from maxdata.checking.sample import choose_sample
 from maxdata.config import DataConfig
 from maxdata.data import faults
 from maxdata.data.blocks import Fault
@@ -19,9 +20,6 @@ from maxdata.errors import DataError
 from maxdata.processes import usable_cores
 from maxdata.storage import is_url
 
-_READ_PER_TOKENIZED = 32
-_SAMPLED_SPLITS_PER_BLOCK, _LARGEST_SAMPLED_SPLIT = 4, 2**19  # Many small ones say more than a few large.
-_MOST_SAMPLED_SPLITS = 4096
 _MOST_THREADS = 16
 _FARTHEST_NUMBERED_RECORD = 2**28  # Bytes into a file. Numbering a line takes reading all before it.
 
@@ -30,7 +28,7 @@ _FARTHEST_NUMBERED_RECORD = 2**28  # Bytes into a file. Numbering a line takes r
 class Census:
     source: SourceFiles
     role: str
-    is_exact: bool
+    is_exact: bool = False
     counts: Counts = dataclasses.field(default_factory=Counts)
     bytes_read: float = 0
     bytes_known_by_starts: float = 0  # Those of the splits of which only the start was read.
@@ -51,30 +49,21 @@ def take_census(
     corpus: Corpus, source: SourceFiles, marks: Marks, budget: float | None, advance: Callable[[float], None]
 ) -> Census:
     """Reads about `budget` bytes of content, or all. `advance` is told each further share of that work."""
-    config, size, total = corpus.config, content_bytes(source.files), sum(file.size for file in source.files)
-    census = Census(source, corpus.role, is_exact=budget is None or size * _READ_PER_TOKENIZED <= budget)
+    census, total = Census(source, corpus.role), sum(file.size for file in source.files)
     is_remote = is_url(source.root) or is_url(source.files[0].name)
     threads, is_over = _MOST_THREADS if is_remote else min(usable_cores(), _MOST_THREADS), threading.Event()
     with ThreadPoolExecutor(threads, "census") as pool:
-        probes: Iterable[Probe] = every_split(source, config)
-        counter = ChunkCounter(source.recipe, config, marks)
-        if budget is not None and not census.is_exact:
-            split_bytes = min(-(-config.data_split_bytes // _SAMPLED_SPLITS_PER_BLOCK), _LARGEST_SAMPLED_SPLIT)
-            read = min(budget, _MOST_SAMPLED_SPLITS * split_bytes)
-            shares = budget / _READ_PER_TOKENIZED / min(read, size), split_bytes / config.data_split_bytes
-            config = config.model_copy(update={"data_split_bytes": split_bytes})
-            probes, counter = (
-                some_splits(source, config, read, pool),
-                ChunkCounter(source.recipe, config, marks, *shares),
-            )
-        tasks = (pool.submit(_read, probe, counter, is_over) for probe in probes)
         try:
+            sample = choose_sample(source, corpus.config, budget, pool)
+            counter = ChunkCounter(source.recipe, sample.config, marks, sample.tokenized_share, sample.block_share)
+            census.is_exact = sample.is_everything
+            tasks = (pool.submit(_read, probe, counter, is_over) for probe in sample.probes)
             for reading in _in_order(tasks, 2 * threads):
                 _take_in(reading, census)
                 advance(reading.probe.stands_for / total)
             census.error = _what_stops(census, corpus.config)
         except DataError as error:
-            census.error, census.is_exact, census.counts = str(error), False, Counts()
+            return Census(source, corpus.role, error=str(error))
         finally:
             is_over.set()
             pool.shutdown(cancel_futures=True)

@@ -111,7 +111,7 @@ class ChunkCounter:
             if not (guesses and isinstance(content, str)):
                 marked = block.read(document, 0, block.document_tokens.item(document) - 1).astype(np.int32)
                 ids = marked & ~UNTRAINED
-                hashes += [] if guesses else [_hash(ids.tobytes())]
+                hashes.append(_hash(ids.tobytes()))
             if not isinstance(content, str):
                 tally["trained"] -= int(np.count_nonzero(marked[1 : kept.item(document) + 1] < 0))
                 tally["doubled_bos"] += ids.item(0) == ids.item(1) == self.marks.bos_id

@@ -18,6 +18,7 @@ from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.faults import damaged_files
 from maxdata.errors import ConfigError, DataError
+from maxdata.log import logger
 
 PERCENTILES = (10, 50, 90, 99)
 
@@ -50,6 +51,8 @@ def check(
     steps, rows = plan.length([epoch_rows.get(name) for name in names])
     findings["run"] = _of_run(plan, mesh, steps, all(census.is_exact for census in training))
     if plan.corpus:
+        if any(census.counts.seen["examples"] for census in training) and plan.corpus.cookbook.chat_template.is_default:
+            logger.warning("The tokenizer has no chat template, so chats get the default one. See chat_template.")
         _warn(findings, None, hazards.of_model(plan.corpus, config))
     for census in censuses:
         found = _of_source(census, config)
@@ -126,7 +129,7 @@ def _of_source(census: Census, config: Config) -> Findings:
         "estimated": not census.is_exact,
         "share_read": min(census.bytes_read / size, 1),
         "share_known_by_starts": min(census.bytes_known_by_starts / size, 1),
-        **{name: round(tally[name]) for name in totals},
+        **{name: round(tally[name]) if census.bytes_read else None for name in totals},
         "damaged_files": damaged_files(census.counts.seen),
         "length_percentiles": _percentiles(census.counts.lengths),
         "rows_per_epoch": round(tally["rows"]),

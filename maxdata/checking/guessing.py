@@ -4,29 +4,21 @@ Reading is many times faster than tokenizing, so a sample can count far more doc
 """
 
 import dataclasses
-import math
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from maxdata.data.chat_template import ChatTemplate
 from maxdata.data.recipe import Recipe
 from maxdata.data.tokenizers import Tokenizer
 
 _EXCERPT_CHARACTERS = 2048
-_CHAT_OVERHEAD_BYTES = 1000  # Rendering a chat costs about as much as tokenizing these.
-_CHAT_SIZES_PER_DOUBLING = 8
 
 
 def guessing(recipe: Recipe, share: float) -> Recipe:
-    """For one chunk. It does about `share` of the work."""
-    return dataclasses.replace(
-        recipe,
-        tokenizer=recipe.tokenizer and cast(Tokenizer, _GuessingTokenizer(recipe.tokenizer, share)),
-        template=recipe.template and cast(ChatTemplate, _GuessingTemplate(recipe.template, share)),
-    )
+    """It tokenizes about `share` of the texts. Chats are rendered as ever."""
+    assert recipe.tokenizer
+    return dataclasses.replace(recipe, tokenizer=cast(Tokenizer, _GuessingTokenizer(recipe.tokenizer, share)))
 
 
 def excerpts(texts: Sequence[str], sizes: np.ndarray, count: int) -> list[str]:
@@ -57,24 +49,3 @@ class _GuessingTokenizer:
         lengths = np.maximum(np.rint(sizes * np.mean(rates)), sizes > 0).astype(int)
         zeros = np.zeros(lengths.max(), np.int32)
         return [zeros[:length] for length in lengths.tolist()]
-
-
-class _GuessingTemplate:
-    """A chat gets the ids of an earlier one of about its size, with as many answers, stretched to fit."""
-
-    def __init__(self, template: ChatTemplate, share: float) -> None:
-        self._template, self._share = template, share
-        self._latest: dict[tuple[int, int], tuple[int, np.ndarray, np.ndarray]] = {}
-        self._uses: Counter[tuple[int, int]] = Counter()
-
-    def encode(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        size = len(repr((messages, tools)).encode())
-        answers = sum(message["role"] == "assistant" for message in messages)
-        kind = int(math.log2(size) * _CHAT_SIZES_PER_DOUBLING), answers
-        if self._uses[kind] % math.ceil((1 + _CHAT_OVERHEAD_BYTES / size) / self._share) == 0:
-            self._latest[kind] = size, *self._template.encode(messages, tools)
-        self._uses[kind] += 1
-        known_size, ids, is_answer = self._latest[kind]
-        places = np.linspace(0, len(ids) - 1, round(len(ids) * size / known_size)).round().astype(int)
-        places[:2] = np.arange(len(ids))[:2]  # Stretching must not double a BOS.
-        return ids[places], is_answer[places]

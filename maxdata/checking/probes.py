@@ -16,7 +16,7 @@ from maxdata.data.splits import Split, Splits
 from maxdata.storage import is_url
 
 _GUESSED_COMPRESSION = 3
-_LEAST_CHUNKS = 8  # The very start of a stream compresses worse than the rest.
+_LEAST_CHUNKS, _LEAST_COMPRESSED_CHUNKS = 2, 8  # The very start of a stream compresses worse than the rest.
 _MOST_REMOTE_FILES = 16  # Of one split. They are fetched one after another.
 
 
@@ -52,9 +52,10 @@ def some_splits(source: SourceFiles, config: DataConfig, budget: float, pool: Ex
     for files in _strata(source.files, config.data_split_bytes, budget):
         splits = dataclasses.replace(source, files=files).splits(config)
         chunks = share * content_bytes(files) / config.data_split_bytes
-        count = math.ceil(min(chunks / _LEAST_CHUNKS, len(splits)) if splits.has_streams else share * len(splits))
+        least = _LEAST_COMPRESSED_CHUNKS if files[0].compressed else _LEAST_CHUNKS
+        count = math.ceil(min(chunks / least, len(splits)) if splits.has_streams else share * len(splits))
         count = len(splits) if share == 1 else max(count, 1)
-        most_chunks = max(math.ceil(chunks / count), _LEAST_CHUNKS)
+        most_chunks = max(math.ceil(chunks / count), least)
         probes += _spread_over(splits, count, sum(file.size for file in files), most_chunks, chance)
     merged: dict[tuple[str, int], Probe] = {}
     for probe in pool.map(lambda probe: _made_readable(probe, source), probes):

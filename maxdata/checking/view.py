@@ -45,7 +45,7 @@ def _parts(findings: Findings, console: Console) -> Iterator[RenderableType]:
         for title, facts in cells:
             shown = {f"  {heading}": fact for heading, fact in facts.items() if fact != "-"}
             yield from ("", _text(f"Source {title}", "bold"), _pairs(shown))
-    if any(source["estimated"] for source in sources):
+    if any(source["estimated"] and source["share_read"] for source in sources):
         yield from ("", "~ marks an estimate. --full reads and tokenizes everything, and counts exactly.")
     for source in sources:
         if share := source["share_known_by_starts"]:
@@ -102,7 +102,9 @@ def _title(name: str, role: str) -> str:
     return name.replace("\n", "\\n") + (" (evaluation)" if role == "eval" else "")
 
 
-def _count(count: int, is_estimated: bool) -> str:
+def _count(count: int | None, is_estimated: bool) -> str:
+    if count is None:
+        return "-"
     if not is_estimated:
         return f"{count:,}"
     rounded = float(f"{count:.3g}")

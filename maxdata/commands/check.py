@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--full", action="store_true", help="read and tokenize everything, and count exactly")
-    extent.add_argument("--sample", type=size, default="128MB", metavar="SIZE", help="how much to read; default 128MB")
+    extent.add_argument(
+        "--sample", type=size, default="128MB", metavar="SIZE", help="about the most to read; default 128MB"
+    )
     parser.add_argument("--devices", type=in_range(int, 1, 2**20), metavar="N", help="all devices of the planned job")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

@@ -1,0 +1,64 @@
+"""Decides how much of a source is read and tokenized, so that the work is about the same for any kind of data."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+from maxdata.checking.probes import Probe, content_bytes, every_split, some_splits
+from maxdata.config import DataConfig
+from maxdata.data.chunks import read_chunks
+from maxdata.data.corpus import SourceFiles
+from maxdata.data.extraction import Chat
+from maxdata.data.formats import IdsInPlace
+
+# Work, in bytes of long text that are read in the same time.
+_WORK_OF_TOKENIZED_BYTE, _WORK_OF_RECORD, _WORK_OF_CHAT = 32, 400, 24_000
+_SPLITS_PER_BLOCK, _LARGEST_SPLIT = 4, 2**19  # Many small splits say more than a few large ones.
+_LEAST_SPLITS, _MOST_SPLITS = 16, 4096
+_GLANCES, _GLANCE_BYTES = 4, 2**15
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    probes: Iterable[Probe]
+    config: DataConfig  # With the size of its splits.
+    is_everything: bool = True
+    tokenized_share: float = 1
+    block_share: float = 1
+
+
+def choose_sample(source: SourceFiles, config: DataConfig, budget: float | None, pool: Executor) -> Sample:
+    """Up to about `budget` bytes of content; fewer if records are short, or chats. None: everything."""
+    size, split_bytes = content_bytes(source.files), min(config.data_split_bytes // _SPLITS_PER_BLOCK, _LARGEST_SPLIT)
+    work = _work_per_byte(source, _with_splits(config, split_bytes), pool) if budget else 1
+    if budget is None or size * max(work, _WORK_OF_TOKENIZED_BYTE) <= budget:
+        return Sample(every_split(source, config), config)
+    smaller = _with_splits(config, min(split_bytes, max(budget / work / _LEAST_SPLITS, _GLANCE_BYTES)))
+    read = min(budget / work, _MOST_SPLITS * smaller.data_split_bytes)
+    shares = budget / _WORK_OF_TOKENIZED_BYTE / min(read, size), smaller.data_split_bytes / config.data_split_bytes
+    return Sample(some_splits(source, smaller, read, pool), smaller, False, *shares)
+
+
+def _with_splits(config: DataConfig, size: float) -> DataConfig:
+    return config.model_copy(update={"data_split_bytes": max(int(size), 1)})
+
+
+def _work_per_byte(source: SourceFiles, config: DataConfig, pool: Executor) -> float:
+    def glance(probe: Probe) -> float:
+        recipe, work, size = source.recipe, 0, 0
+        with contextlib.closing(read_chunks(probe.split, recipe.formats, recipe.extractor, _GLANCE_BYTES)) as chunks:
+            for _, _, content in next(chunks).items:
+                work += _WORK_OF_CHAT if isinstance(content, Chat) else _WORK_OF_RECORD
+                size += _size(content)
+        return probe.stands_for * work / (size or 1)
+
+    probes = some_splits(source, config, _GLANCES * config.data_split_bytes, pool)
+    return max(sum(pool.map(glance, probes)) / sum(probe.stands_for for probe in probes), 1)
+
+
+def _size(content: object) -> int:
+    if isinstance(content, IdsInPlace):
+        return content.ids.nbytes
+    text = content.text if isinstance(content, Chat) else content if isinstance(content, str) else ""
+    return len(text) or _WORK_OF_RECORD  # What is empty or bad may have been of any size.
