@@ -95,6 +95,6 @@ class _MeteredPart(Part):
         return cast(BinaryIO, self._meters[-1])
 
     def open_stream(self) -> io.BufferedReader:
-        """A decompressor is fed in sips, so that it holds little that it has not yet given out."""
+        """In sips, so that buffers and decompressors hold little that they have not yet given out."""
         is_compressed = bool(self.file and self.file.compressed)
-        return decompressed(self.open(_SIP_BYTES if is_compressed else None), must_be_compressed=is_compressed)
+        return decompressed(self.open(_SIP_BYTES), must_be_compressed=is_compressed)

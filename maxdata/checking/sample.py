@@ -13,7 +13,7 @@ from maxdata.data.extraction import Chat
 from maxdata.data.formats import IdsInPlace
 
 # Work, in bytes of long text that are read in the same time.
-_WORK_OF_TOKENIZED_BYTE, _WORK_OF_RECORD, _WORK_OF_CHAT = 32, 400, 24_000
+_WORK_OF_TOKENIZED_BYTE, _WORK_OF_RECORD, _WORK_OF_CHAT = 32, 800, 24_000
 _SPLITS_PER_BLOCK, _LARGEST_SPLIT = 4, 2**19  # Many small splits say more than a few large ones.
 _LEAST_SPLITS, _MOST_SPLITS = 16, 4096
 _GLANCES, _GLANCE_BYTES = 4, 2**15
@@ -31,7 +31,7 @@ class Sample:
 def choose_sample(source: SourceFiles, config: DataConfig, budget: float | None, pool: Executor) -> Sample:
     """Up to about `budget` bytes of content; fewer if records are short, or chats. None: everything."""
     size, split_bytes = content_bytes(source.files), min(config.data_split_bytes // _SPLITS_PER_BLOCK, _LARGEST_SPLIT)
-    work = _work_per_byte(source, _with_splits(config, split_bytes), pool) if budget else 1
+    work = _work_per_byte(source, _with_splits(config, min(split_bytes, _GLANCE_BYTES)), pool) if budget else 1
     if budget is None or size * max(work, _WORK_OF_TOKENIZED_BYTE) <= budget:
         return Sample(every_split(source, config), config)
     smaller = _with_splits(config, min(split_bytes, max(budget / work / _LEAST_SPLITS, _GLANCE_BYTES)))
