@@ -15,7 +15,7 @@ def test_the_wheel_trains_base_yml_from_any_directory(tmp_path, monkeypatch):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("installed")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed"), "JAX_NUM_CPU_DEVICES": "1"}
-    where = run([sys.executable, "-c", "import maxdata.config.loading as c; print(c.SHIPPED)"], env=environment)
+    where = run([sys.executable, "-c", "import maxdata.config.layers as c; print(c.SHIPPED)"], env=environment)
     assert where.stdout.strip() == str(tmp_path / "installed/maxdata/configs")
     run([sys.executable, "-m", "maxdata.train", "base.yml", "steps=10", "monitor_goodput=false"], env=environment)
     first, *_, last = metrics("maxdata_output/default")
