@@ -105,7 +105,7 @@ def test_rows_are_shown_as_text_that_cannot_drive_the_terminal(monkeypatch):
         r"a\n\x07.jsonl:0  (tokens 0 to 48 of 56)",
         "│ <s>" + "x" * 39,
         "│ " + "x" * 9,
-        "48 trained tokens, then 0 places of padding",
+        "trained tokens: 48; padding: 0",
         "",
         "step 0, row 1, from data",
         r"a\n\x07.jsonl:0  (tokens 48 to 55 of 56)",
@@ -113,7 +113,7 @@ def test_rows_are_shown_as_text_that_cannot_drive_the_terminal(monkeypatch):
         r"a\n\x07.jsonl:1  (31 tokens)",
         r"│ <s>\x1b[2J[red]\x9b\r↵",
         r"│ step 9, row 9\u202e</s>",
-        "37 trained tokens, then 11 places of padding",
+        "trained tokens: 37; padding: 11",
     ]
 
 
@@ -138,3 +138,11 @@ def test_chosen_rows_build_only_their_blocks(monkeypatch, capsys):
     assert len(builds) == 1
     maxdata("inspect", *arguments, "--rows=5", status=2)
     assert "Step 50 has rows 0 to 4" in capsys.readouterr().err
+
+
+def test_the_config_of_a_run_in_a_bucket_is_read(gs, capsys):
+    write_jsonl("data/a.jsonl", [[1, 2, 3]])
+    config = gs.put("run/config.yml", b"base_config: base.yml\ngrain_train_files: data\n")
+    assert inspect(config, *IDS) == inspect("grain_train_files=data", *IDS) != []
+    maxdata("inspect", f"{gs.url}/other.yml", status=2)
+    assert f"Cannot read the config {gs.url}/other.yml" in capsys.readouterr().err

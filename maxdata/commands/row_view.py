@@ -74,7 +74,7 @@ class RowView:
             self._line(f"\nstep {row.step}, row {row.row}, from {_one_line(row.source)}", "bold")
             for piece in pieces_of(row, self._spellings):
                 self._show(piece)
-            self._line(f"{trained:,} trained tokens, then {padding:,} places of padding", "dim")
+            self._line(f"trained tokens: {trained:,}; padding: {padding:,}", "dim")
         return count
 
     def show_losses(self, rows: Iterable[tuple[TracedRow, np.ndarray]]) -> int:

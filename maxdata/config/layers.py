@@ -11,7 +11,7 @@ from maxdata.config.values import Raw, canonical, read_yaml, unquoted
 from maxdata.credentials import ALIKE, without_secrets
 from maxdata.errors import ConfigError
 from maxdata.log import logger
-from maxdata.storage import Location
+from maxdata.storage import Location, is_url, locate
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the configs inside the package, a checkout beside it.
@@ -39,7 +39,8 @@ Settings = dict[str, Setting]
 
 def read_layers(path: str | os.PathLike[str], overrides: Sequence[str]) -> tuple[Settings, Settings]:
     """What the files say, and what is given explicitly."""
-    from_files = _read_with_parents(SHIPPED / "base.yml", ()) | _read_with_parents(_find(path, Path.cwd()), ())
+    own = _read_from_store(str(path)) if is_url(str(path)) else _read_with_parents(_find(path, Path.cwd()), ())
+    from_files = _read_with_parents(SHIPPED / "base.yml", ()) | own
     from_arguments, from_environment = _read_overrides(overrides), _read_environment()
     for key in from_arguments.keys() & from_environment.keys():
         raise ConfigError(f"{key} is set both on the command line and by M_{key.upper()}. Keep one of them.")
@@ -75,6 +76,17 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Settings:
     if parent is None or not canonical(parent.raw):
         return settings
     return _read_with_parents(_find(str(parent.raw), path.parent, path), (*children, path.resolve())) | settings
+
+
+def _read_from_store(address: str) -> Settings:
+    """Such as a run's own config.yml. Its relative paths start in the working directory."""
+    if not address.startswith(("gs://", "s3://")):
+        raise ConfigError(f"A config can lie on a disk, at gs:// or at s3://, but not at {without_secrets(address)}.")
+    settings = read_file(locate(address), Path.cwd())
+    parent = settings.pop("base_config", None)
+    return (
+        _read_with_parents(_find(str(parent.raw), Path.cwd()), ()) if parent and canonical(parent.raw) else {}
+    ) | settings
 
 
 def _read_overrides(overrides: Sequence[str]) -> Settings:
