@@ -71,6 +71,16 @@ class Window:
         places = (runs[0] if len(runs) == 1 else np.hstack(runs))[:, start - first : stop - first]
         return places[0], places[1]
 
+    def find(self, block: int, rows: np.ndarray, config: DataConfig) -> np.ndarray:
+        """The reverse of `locate`."""
+        rows = rows + _block_starts(self)[block]
+        if config.enable_data_shuffling:
+            rows = permute(rows, self.end_row - self.first_row, self._key(config.data_shuffle_seed), backwards=True)
+        return rows + self.first_row
+
+    def _key(self, seed: int) -> int:
+        return derive_key(seed, "rows", self.epoch, self.index)
+
 
 @functools.lru_cache(maxsize=256)
 def _block_starts(window: Window) -> np.ndarray:
@@ -82,7 +92,7 @@ def _locate_run(window: Window, start: int, seed: int | None) -> np.ndarray:
     size, starts = window.end_row - window.first_row, _block_starts(window)
     rows = np.arange(start, min(start + _LOCATED_AT_ONCE, size))
     if seed is not None:
-        rows = permute(rows, size, derive_key(seed, "rows", window.epoch, window.index))
+        rows = permute(rows, size, window._key(seed))
     blocks = np.searchsorted(starts, rows, side="right") - 1
     return np.stack([blocks, rows - starts[blocks]])
 

@@ -14,6 +14,7 @@ from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.huggingface import HAS_FAST_INTERFACE, Encoder
 from maxdata.data.tokenizers.long_texts import ANYWHERE, encode_in_pieces
+from maxdata.data.tokenizers.token_bytes import Spellings, spell
 from maxdata.errors import ConfigError
 from maxdata.processes import usable_cores
 
@@ -74,6 +75,11 @@ class SentencePieceTokenizer(Tokenizer):
             return Encoder(_by_words(_as_tokenizer_json(model)) | {"added_tokens": []})
 
         return self.once("fast", convert)
+
+    def spellings(self) -> Spellings:
+        pieces = dict(enumerate(_Model(self._content).pieces))
+        marks = {token: piece for token, (piece, _, kind) in pieces.items() if kind in (_Piece.CONTROL, _Piece.UNKNOWN)}
+        return Spellings({token: spell(piece) for token, (piece, _, _) in pieces.items() if token not in marks}, marks)
 
     def _encode_by_reference(self, texts: list[str], threads: int) -> list[np.ndarray]:
         return list(self._reference.encode(texts, return_type="numpy", num_threads=threads))
