@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,8 @@ class Programs:
     def create_state(self, given: Parameters | None = None) -> TrainState:
         """What is not given is drawn at random. Each device creates only its own shards."""
         # It runs once, and on a CPU it would take longer to optimise than to run.
-        options = {"xla_backend_optimization_level": 1} if self._mesh.devices.flat[0].platform == "cpu" else None
+        level, is_cpu = "xla_backend_optimization_level", self._mesh.devices.flat[0].platform == "cpu"
+        options = {level: 1} if is_cpu and level not in os.environ.get("XLA_FLAGS", "") else None
         create = jax.jit(self._initial_state, out_shardings=self._shardings, donate_argnums=0, compiler_options=options)
         return create(given or Parameters({}, {}))
 
