@@ -173,6 +173,9 @@ def test_an_existing_run_is_followed_and_left_alone():
     assert (run["steps_done"], run["devices_from"]) == (4, "run") and run["trained_parameters"] < run["parameters"]
     assert {path: path.stat().st_mtime_ns for path in Path().rglob("*")} == before
     assert "max_target_length was 160" in maxdata("check", "stored.yml", "max_target_length=99", "--json", status=2)
+    branch = ["check", "stored.yml", "run_name=branch", "load_full_state_path=out/stored", "--json"]
+    assert "nothing to do" in maxdata(*branch, "steps=4", status=2)
+    assert json.loads(maxdata(*branch, "steps=5"))["run"]["steps_done"] == 4
     Path("model/model.safetensors").unlink()
     assert "no model.safetensors" in maxdata("check", "stored.yml", "run_name=new", "--json", status=2)
 

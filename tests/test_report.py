@@ -154,12 +154,15 @@ def test_mistakes_are_named(capsys):
         assert cause in capsys.readouterr().err
 
 
-def test_a_folder_runs_no_plugin_and_its_config_does():
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_a_folder_runs_no_plugin_and_its_config_does(is_inherited):
     folder = stored_run(1)
     Path("plugin.py").write_text("open('ran', 'w').close()")
     settings = f"plugins: [{Path('plugin.py').absolute()}]\n" + Path("stored.yml").read_text()
     for config in (folder / "config.yml", Path("stored.yml")):
         config.write_text(settings)
+    if is_inherited:
+        (folder / "config.yml").write_text(f"base_config: {Path('stored.yml').absolute()}")
     maxdata("report", folder)
     assert "uses plugins" in words_of(folder / "report.html") and not Path("ran").exists()
     maxdata("report", "stored.yml")
@@ -310,3 +313,5 @@ def test_a_run_in_a_bucket_is_reported_there_without_jax(trained, gs):
     assert "numpy" in imported and "jax" not in imported
     Path("report.html").write_bytes(locate(f"{gs.url}/run/report.html").read_bytes())
     assert "a.jsonl :70" in words_of("report.html")
+    maxdata("report", f"{gs.url}/run/config.yml", "--to=by_config.html")
+    assert "a.jsonl :70" in words_of("by_config.html")

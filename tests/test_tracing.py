@@ -1,13 +1,17 @@
 """From a document to its steps, and from a step to text."""
 
+import contextlib
+import io
 import itertools
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from helpers import (
+    TESTS,
     WORDS,
     compress,
     counted_builds,
@@ -21,9 +25,12 @@ from helpers import (
     write_sentencepiece,
 )
 from maxdata import load_config
+from maxdata.commands.row_view import RowView
+from maxdata.config import load_trained_config, to_yaml
 from maxdata.data.shuffle import permute
 from maxdata.data.tokenizers import load_tokenizer
 from maxdata.training.replay import Replay
+from maxdata.training.token_losses import find_model
 
 IDS = ["tokenize_train_data=false", "max_target_length=16", "data_split_bytes=600", "global_batch_size=5"]
 
@@ -146,3 +153,37 @@ def test_the_config_of_a_run_in_a_bucket_is_read(gs, capsys):
     assert inspect(config, *IDS) == inspect("grain_train_files=data", *IDS) != []
     maxdata("inspect", f"{gs.url}/other.yml", status=2)
     assert f"Cannot read the config {gs.url}/other.yml" in capsys.readouterr().err
+
+
+def test_a_moved_run_is_followed_by_its_own_config():
+    shutil.copytree(TESTS / "samples/run-v2", ".", dirs_exist_ok=True)  # Its weights have changed on the way.
+    expected = inspect("stored.yml", "--steps=5")
+    Path("out/stored/config.yml").write_text(to_yaml(load_config("stored.yml")))
+    Path("out/stored").rename("1e3")
+    assert inspect("1e3/config.yml", "--steps=5") == expected
+    assert inspect("1e3/config.yml", "run_name=new", "--steps=5") != expected
+
+
+def test_a_branch_without_a_checkpoint_has_its_history_and_the_weights_of_its_parent(capsys):
+    shutil.copytree(TESTS / "samples/run-v2", ".", dirs_exist_ok=True)
+    parent = Path("out/stored/checkpoints/5").absolute()
+    branch = ["stored.yml", "run_name=branch", f"load_full_state_path={parent}"]
+    inspect(*branch)
+    assert "The branch has not begun" in capsys.readouterr().err
+    shutil.copytree("out/stored", "out/branch", ignore=shutil.ignore_patterns("checkpoints"))
+    assert inspect(*branch, "--steps=6") == inspect("stored.yml", "--steps=6")
+    for step in (6, 5):
+        assert find_model(*load_trained_config(*branch), None, step).checkpoint == parent
+        assert ("has trained on step" in capsys.readouterr().err) == (step == 5)
+
+
+def test_a_closed_pipe_is_left_to_the_command_line():
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    write_jsonl("data/a.jsonl", [[1, 2, 3]])
+    with Replay(load_config("base.yml", "grain_train_files=data", *IDS)) as replay:
+        rows = list(replay.rows([0]))
+    with contextlib.redirect_stdout(Closed()), pytest.raises(BrokenPipeError):
+        RowView(None).show_rows(rows)

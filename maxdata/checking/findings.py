@@ -1,6 +1,5 @@
 """Puts together all that the check finds, as the object that `--json` prints."""
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -14,7 +13,6 @@ from maxdata.checking.counts import Marks
 from maxdata.checking.hardware import mesh_sizes, model_size
 from maxdata.checking.plan import Plan, make_plan
 from maxdata.config import Config
-from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.faults import damaged_files
 from maxdata.errors import ConfigError, DataError
@@ -33,7 +31,8 @@ def check(
     config, mesh = plan.config, mesh_sizes(plan.config, plan.devices)
     corpora = [plan.corpus, *_evaluation(plan, plan.corpus, findings)] if plan.corpus else []
     sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
-    marks = _marks(corpora)
+    tokenizer = next(filter(None, map(Corpus.known_tokenizer, corpora)), None)
+    marks = Marks.of(tokenizer) if tokenizer else Marks()
     censuses = [
         take_census(
             corpus,
@@ -73,15 +72,6 @@ def _evaluation(plan: Plan, training: Corpus, findings: Findings) -> list[Corpus
     except (ConfigError, DataError) as error:
         _stop(findings, str(error), is_used=plan.config.evaluation.eval_interval > 0)
         return []
-
-
-def _marks(corpora: list[Corpus]) -> Marks:
-    """Ids that come without a tokenizer have no known BOS."""
-    tokenizes = any(source.recipe.tokenizer for corpus in corpora for source in corpus.sources)
-    with contextlib.suppress(ConfigError):
-        if corpora and (tokenizes or corpora[0].config.tokenizer_path != BYTE_TOKENIZER):
-            return Marks.of(corpora[0].cookbook.tokenizer)
-    return Marks()
 
 
 def _stop(findings: Findings, message: str, is_used: bool) -> None:

@@ -67,6 +67,9 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
         corpus = _as_the_run_knows_it(corpus, saved, origin)
 
     step, history = (saved.steps_done, saved.history) if saved else (0, History())
+    steps = config.run.steps
+    if origin and origin.path != config.run.directory and steps is not None and steps <= step:
+        raise ConfigError(f"steps={steps} leaves a branch at step {step} nothing to do. It counts from step 0.")
     source_rows = saved.data_position.get("source_rows", []) if saved else []
     devices = planned_devices(config, given_devices, history.phases[-1].devices if saved else None)
     row = sum(source_rows) if source_rows or not step else history.rows_of_step(step - 1).stop

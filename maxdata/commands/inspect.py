@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from maxdata.commands.arguments import add_config_arguments, config_from, trained_config_from
+from maxdata.commands.arguments import add_config_arguments, config_from, path_and_overrides, trained_config_from
+from maxdata.commands.report import run_around
 from maxdata.config import Config
 from maxdata.errors import ConfigError
 from maxdata.log import logger, printable
@@ -39,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = config_from(arguments)
+    if (folder := run_around(*path_and_overrides(arguments))) and folder != config.run.directory:
+        arguments.overrides = [
+            *arguments.overrides,
+            f"base_output_directory={folder.parent}",
+            f"run_name={folder.name}",
+        ]
+        config = config_from(arguments)
     if arguments.checkpoint is not None and not arguments.losses:
         raise ConfigError("--checkpoint is for --losses.")
     if arguments.rows and arguments.find:

@@ -29,16 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
     from maxdata.report.run import read_run
 
     first, *others = path_and_overrides(arguments)
-    if is_url(first) or os.path.isdir(first):
+    if os.path.isdir(first) or (is_url(first) and not first.endswith((".yml", ".yaml"))):
         for word in (word for word in others if "=" in word and not is_url(word) and not os.path.isdir(word)):
             raise ConfigError(f"{word} is a setting, but {first} is a folder. Settings follow a config file.")
         runs = [read_run(_place(folder)) for folder in (first, *others)]
     else:
         config = load_config(first, *others, needs_data=False)
-        names_a_run = any(word.startswith(("run_name=", "base_output_directory=")) for word in others)
-        beside = _place(first).parent
-        is_own = _place(first).name == "config.yml" and (beside / "history.json").exists()  # The run may have moved.
-        runs = [read_run(beside if is_own and not names_a_run else config.run.directory, config)]
+        runs = [read_run(run_around(first, *others) or config.run.directory, config)]
     target = _place(arguments.to) if arguments.to else runs[0].path / _FILE_NAME
     if arguments.to and (arguments.to.endswith("/") or os.path.isdir(arguments.to)):
         target /= _FILE_NAME
@@ -49,6 +46,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise DataError(f"{str(error).splitlines()[0]}\nName another place with --to.") from None
     logger.info(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     return 0
+
+
+def run_around(config: str, *overrides: str) -> Location | None:
+    """The run whose own config.yml this is, unless another is named. It may have moved since that was written."""
+    keys = {word.partition("=")[0] for word in overrides} | {
+        name[2:].lower() for name in os.environ if name[:2] == "M_"
+    }
+    place = _place(config)
+    is_own = place.name == "config.yml" and not keys & {"run_name", "base_output_directory"}
+    return place.parent if is_own and (place.parent / "history.json").exists() else None
 
 
 def _place(text: str) -> Location:

@@ -57,10 +57,15 @@ def _spell(ids: list[int], spellings: Spellings | None) -> Iterator[tuple[str, b
             yield decoder.decode(b"", final=True) + name, not spellings
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would end the process with status 1.
+
+
 class RowView:
     def __init__(self, spellings: Spellings | None) -> None:
         self._spellings = spellings
-        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._console = _Console(highlight=False, markup=False, emoji=False)
         self._trained, self._untrained, self._newline = "|:$" if self._console.options.ascii_only else "│┊↵"
 
     def show_rows(self, rows: Iterable[TracedRow]) -> int:

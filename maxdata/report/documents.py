@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 
-from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.blocks import UNTRAINED
 from maxdata.data.corpus import Corpus
 from maxdata.data.source import Row, Source
@@ -33,8 +32,8 @@ class RowText:
 
 
 def read_row(row: Row, corpus: Corpus) -> RowText:
-    has_text = row.source.blocks.recipe.tokenizer or corpus.config.tokenizer_path not in ("", BYTE_TOKENIZER)
-    decode = corpus.cookbook.tokenizer.decode if has_text else lambda ids: " ".join(map(str, ids))
+    tokenizer = corpus.known_tokenizer()
+    decode = tokenizer.decode if tokenizer else lambda ids: " ".join(map(str, ids))
     pieces = row.pieces()
     most = max(_TOKENS_PER_ROW // len(pieces), _LEAST_TOKENS_PER_PIECE)
     excerpts = []

@@ -94,13 +94,13 @@ def _find_corpus(run: Run, saved: str, given: Config | None) -> Corpus | None:
     configs, problems = [given] if given else [], []
     if not saved and not given:
         problems.append("The folder has no config.yml. Give the run's config in place of the folder.")
-    elif saved and run.settings.get("plugins") and run.settings["plugins"] != list(given.plugins if given else ()):
-        # A folder may have come from someone else.
-        problems.append("The run uses plugins, and a folder's code is not run. Give its config.yml in its place.")
     elif saved:
         with _noting(problems), tempfile.TemporaryDirectory() as temporary:
             Path(temporary, "config.yml").write_text(saved, encoding="utf-8")  # The run may lie in a store.
-            configs.insert(0, load_config(Path(temporary, "config.yml"), needs_data=False))
+            own = load_config(Path(temporary, "config.yml"), needs_data=False)
+            if set(own.plugins) - set(given.plugins if given else ()):  # A folder may have come from someone else.
+                raise DataError("The run uses plugins, and a folder's code is not run. Give its config.yml instead.")
+            configs.insert(0, own)
     for config in configs:
         with _noting(problems):
             corpus, history = follow_run(_moved_to(run.path, config))

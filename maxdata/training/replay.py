@@ -59,6 +59,8 @@ class Replay:
     def __init__(self, config: Config) -> None:
         corpus, history = follow_run(config)
         if not history:
+            if config.checkpoint.load_full_state_path:
+                logger.warning("The branch has not begun. Taking the rows of a run that had this config from step 0.")
             history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
             history = history.with_weights([], corpus.weights(), config.data)
         self.corpus, self._history = dataclasses.replace(corpus, stages=history.stages), history
@@ -132,7 +134,8 @@ def follow_run(config: Config) -> tuple[Corpus, History | None]:
             held, _ = Manifest.read(folder.manifest).hold(corpus, folder.manifest)
             data = config.data.model_copy(update={"num_epoch": history.phases[-1].num_epoch})
             history = dataclasses.replace(history, stages=history.stages or list(held.stages))
-            if folder.newest_checkpoint() or _has_same_weights(held, history):
+            is_branch = config.checkpoint.load_full_state_path  # Its earlier weights are the parent's.
+            if is_branch or folder.newest_checkpoint() or _has_same_weights(held, history):
                 return dataclasses.replace(folder.with_ledgers(held), config=data), history
         except DataError:
             if folder.newest_checkpoint():

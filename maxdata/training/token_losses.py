@@ -13,6 +13,7 @@ from maxdata.data.gather import FIELDS
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import create_mesh
 from maxdata.log import logger
+from maxdata.storage import locate
 from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.replay import TracedRow
 from maxdata.training.run_folder import RunFolder
@@ -23,15 +24,20 @@ from maxdata.training.trained_model import TrainedModel
 def find_model(config: Config, place: WeightsPlace, checkpoint: int | None, first_step: int) -> TrainedModel:
     """Unless one is named, the last checkpoint that had not seen the rows."""
     folder = RunFolder(config.run.directory)
-    if checkpoint is None and place.path == str(folder.path):
-        saved = folder.saved_steps()
-        checkpoint = max((step for step in saved if step < first_step), default=min(saved, default=None))
+    is_own = place.path in ("", str(folder.path))
+    if checkpoint is None and is_own:
+        saved, parent = folder.saved_steps(), config.checkpoint.load_full_state_path
+        checkpoint = max((step for step in saved if step < first_step), default=None)
+        if checkpoint is None and parent and locate(parent).exists():
+            place = place._replace(path=parent)
+        elif checkpoint is None:
+            checkpoint = min(saved, default=None)
     # The run's devices are not this machine's.
     runtime = RuntimeConfig(hardware="cpu" if config.hardware == "cpu" else "auto", skip_jax_distributed_system=True)  # type: ignore[call-arg]
     config = dataclasses.replace(config.with_model(attention="autoselected"), mesh=MeshConfig(), runtime=runtime)  # type: ignore[call-arg]
     model = TrainedModel.find(config, place, checkpoint)
-    if place.path == str(folder.path) and checkpoint is not None and checkpoint >= first_step:
-        logger.warning(f"Checkpoint {checkpoint} has trained on step {first_step}, so its losses may be lower.")
+    if is_own and model.progress and model.progress.steps_done > first_step:
+        logger.warning(f"{model.checkpoint} has trained on step {first_step}, so its losses may be lower.")
     return model
 
 
