@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from maxdata.training import growing_files
+from maxdata.training.sinks import TensorBoard
 from maxdata.training.spikes import Spikes
 
 
@@ -53,3 +54,11 @@ def test_metrics_are_read_from_the_end_whatever_the_lines_lengths(monkeypatch, t
     Path("metrics").write_bytes(b"".join(lines) + torn)
     expected = list(zip(records, np.cumsum(list(map(len, lines))).tolist(), strict=True))
     assert list(growing_files.records_from_the_end(Path("metrics").absolute())) == expected[::-1]
+
+
+def test_a_source_whose_name_is_not_utf8_reaches_tensorboard():
+    sink = TensorBoard(Path("events"), 0, 1)
+    sink.write(0, {"source_loss/caf\udce9": 1.0})
+    sink.close()
+    (file,) = Path("events").iterdir()
+    assert rb"source_loss/caf\udce9" in file.read_bytes()

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from maxdata.config import Config
-from maxdata.log import logger
+from maxdata.log import logger, printable
 from maxdata.storage import Location, locate, writing
 from maxdata.training.growing_files import open_growing, records_from_the_end
 from maxdata.training.run_folder import RunFolder
@@ -93,7 +93,8 @@ class TensorBoard(Sink):
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
+        # A source may be named after a folder whose name is not UTF-8.
+        values = [{"tag": printable(name), "simple_value": value} for name, value in numbers.items()]
         self._add(step, summary={"value": values})
         if step % self._flush_period == 0 or time.monotonic() > self._passed_on_at + _OLDEST_EVENT_SECONDS:
             self._pass_on()
