@@ -1,0 +1,81 @@
+"""What every side's script shares. It runs in the peers' environments too, and imports nothing slow at the top."""
+
+import atexit
+import fcntl
+import importlib.metadata
+import json
+import logging
+import os
+import re
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+MARK = "@bench "
+ROWS, LENGTH = 32, 2048
+
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def main(**jobs: Callable[[list[str]], None]) -> None:
+    """SCRIPT JOB key=value ..."""
+    with socket.socket() as any_socket:  # A new network namespace has its loopback down.
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    jobs[sys.argv[1]](sys.argv[2:])
+
+
+def report(**figures: Any) -> None:
+    os.write(1, f"\n{MARK}{json.dumps(figures)}\n".encode())
+
+
+def report_versions(*packages: str) -> None:
+    report(versions={"Python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in packages})
+
+
+def as_dict(settings: list[str]) -> dict[str, str]:
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+def read_epoch(create: Callable[[], Iterable[Any]], fields: Callable[[Any], tuple[Any, Any, Any]]) -> None:
+    """`fields` gives a batch's inputs, targets and weights. $PAIRS names a file for the trained (input, target) pairs."""
+    import numpy as np
+
+    started, kept, counts, clock = time.perf_counter(), [], [], []
+    for batch in create():
+        inputs, targets, weights = fields(batch)
+        counts.append(int(np.count_nonzero(np.asarray(weights))))
+        clock.append(time.perf_counter() - started)
+        if "PAIRS" in os.environ:
+            kept.append((np.array(inputs), np.array(targets), np.asarray(weights) > 0))
+    if kept:
+        np.save(os.environ["PAIRS"], np.concatenate([(a.astype(np.int64) << 32 | b)[used] for a, b, used in kept]))
+    report(tokens=sum(counts), rate=sum(counts) / clock[-1], rate_after_start=sum(counts[1:]) / (clock[-1] - clock[0]))
+    report(first_batch=clock[0], untrained_share=1 - sum(counts) / (len(counts) * ROWS * LENGTH))
+
+
+def batch_fields(batch: dict[str, Any]) -> tuple[Any, Any, Any]:
+    return batch["inputs"], batch["targets"], batch["targets_segmentation"]
+
+
+def watch_training(logger: logging.Logger) -> None:
+    """Reports each step as the trainer logs it, and at exit the temporaries of the program that ran."""
+    programs = []
+
+    def watch(record: logging.LogRecord) -> bool:
+        if step := re.match(r"completed step: (\d+),.* total_weights: (\d+)", record.getMessage()):
+            report(step=int(step[1]), tokens=int(step[2]), cpu_seconds=time.process_time())
+            if not programs:
+                programs.extend(sys.modules["jax"].devices()[0].client.live_executables())
+        elif count := re.match(r"number parameters: .*\(([\d,]+)\)", record.getMessage()):
+            report(parameters=int(count[1].replace(",", "")))
+        return True
+
+    def report_temporaries() -> None:
+        steps = [program for program in programs if "train_step" in program.hlo_modules()[0].name]
+        report(temporaries=max(step.get_compiled_memory_stats().temp_size_in_bytes for step in steps))
+
+    logger.addFilter(watch)
+    atexit.register(report_temporaries)

@@ -1,0 +1,143 @@
+"""The rows about training on this machine: start-up, the step, and what data and checkpoints cost."""
+
+import dataclasses
+import functools
+import json
+import math
+import sys
+from pathlib import Path
+
+from processes import Figures
+from workspace import Workspace
+
+CHECKPOINT_PERIOD = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    name: str
+    width: int
+    layers: int
+    mlp: int
+    rows: int
+    steps: int
+    vocabulary: int = 32000
+
+    def settings(self) -> list[str]:
+        heads = [f"base_num_{kind}_heads={self.width // 64}" for kind in ("query", "kv")]
+        shape = [f"base_emb_dim={self.width}", f"base_num_decoder_layers={self.layers}", f"base_mlp_dim={self.mlp}"]
+        shape += ["head_dim=64", f"vocab_size={self.vocabulary}", "dtype=float32", "learning_rate=3e-4"]
+        return [*shape, *heads, f"per_device_batch_size={self.rows}", "max_target_length=256", f"steps={self.steps}"]
+
+
+SMALL = Model("21M", width=256, layers=4, mlp=1024, rows=8, steps=5)
+LARGE = Model("150M", width=768, layers=12, mlp=2560, rows=2, steps=3)
+# A fifth of SMALL in weights and in FLOPs a step, so that a whole checkpoint period is soon over.
+QUICK = Model("4M", width=256, layers=4, mlp=1024, rows=4, steps=CHECKPOINT_PERIOD + 1, vocabulary=384)
+
+# No worker process: one would only add to its start, and take a core from its step.
+MAXTEXT = ["grain_packing_type=concat_then_split", "grain_worker_count=0", "grain_num_threads=1"]
+MAXTEXT += ["grain_prefetch_buffer_size=16", "attention=dot_product", "enable_dropout=false"]
+MAXTEXT_CANDIDATES = [
+    ["remat_policy=none", "scan_layers=false"],
+    ["remat_policy=none", "scan_layers=false", "fused_qkv=true", "fused_mlp=true"],
+    ["remat_policy=minimal", "scan_layers=true"],
+    ["remat_policy=minimal", "scan_layers=true", "num_vocab_tiling=8"],
+]
+
+Run = tuple[str, list[str]]  # A side and its settings.
+
+
+def require_same_model(ours: Figures, theirs: Figures) -> None:
+    for name, tolerance in (("parameters", 0), ("flops_per_step", 1e-6)):
+        if not math.isclose(ours[name], theirs[name], rel_tol=tolerance):
+            sys.exit(f"Not the same work: {name} is {ours[name]:,} for maxdata and {theirs[name]:,} for MaxText.")
+
+
+def first_step(figures: Figures) -> float:
+    return figures["steps"][0]["seconds"]
+
+
+def rate(figures: Figures, last: int = -1) -> float:
+    """Trained tokens a second, from the end of the first step."""
+    first, *steps = figures["steps"][: last + 1 or None]
+    seconds = steps[-1]["seconds"] - first["seconds"]
+    if len(steps) > 1 and steps[-1]["seconds"] - steps[-2]["seconds"] < 0.2 * seconds / len(steps):
+        return rate(figures, len(steps) - 1)  # The trainer logs a step late, so its last two lines came together.
+    return sum(step["tokens"] for step in steps) / seconds
+
+
+def _settings(work: Workspace, model: Model, own: list[str]) -> list[str]:
+    shared = [*model.settings(), "run_name=bench", "dataset_type=grain", "use_truncation=false"]
+    shared += [f"grain_train_files={work.files('text')}", f"tokenizer_path={work.llama2}"]
+    shared += ["enable_checkpointing=false", "enable_tensorboard=false"]
+    return list({setting.split("=")[0]: setting for setting in [*shared, *own]}.values())
+
+
+def _train(work: Workspace, model: Model, runs: list[Run]) -> list[Figures]:
+    """From raw text, with cold caches of blocks and of programs unless a run's settings say otherwise."""
+    with work.scratch() as scratch:
+        jobs = []
+        for index, (side, settings) in enumerate(runs):
+            folders = [f"base_output_directory={scratch}/{index}", f"metrics_file={scratch}/{index}.jsonl"]
+            jobs.append(work.job(side, "train", _settings(work, model, [*folders, *settings])))
+        return [figures | _flops(scratch / f"{index}.jsonl") for index, figures in enumerate(work.run(*jobs))]
+
+
+def _flops(metrics: Path) -> Figures:
+    return {"flops_per_step": json.loads(metrics.read_text().splitlines()[0])["perf/per_device_tflops"] * 1e12}
+
+
+def _maxtext_trials(work: Workspace, model: Model) -> list[Figures]:
+    """Fastest first. A larger model tries the two settings that did best on the small one."""
+    candidates = [[*MAXTEXT, *settings] for settings in MAXTEXT_CANDIDATES]
+    if model != SMALL:
+        candidates = [trial["settings"] for trial in _maxtext_trials(work, SMALL)[:2]]
+
+    def search() -> list[Figures]:
+        trials = _train(work, model, [("maxtext", [*settings, "steps=3"]) for settings in candidates])
+        return [trial | {"settings": settings} for trial, settings in zip(trials, candidates, strict=True)]
+
+    return sorted(work.remembered(f"step-{model.name}", [model.settings(), candidates], search), key=rate, reverse=True)
+
+
+class Training:
+    """One repeat. Rows that need the same processes share them."""
+
+    def __init__(self, work: Workspace) -> None:
+        self._work, self._done = work, {}
+
+    def _once(self, model: Model, *runs: Run) -> list[Figures]:
+        """Those that have not run in this repeat run now, in turns."""
+        if new := [run for run in runs if repr((model, run)) not in self._done]:
+            self._done |= zip((repr((model, run)) for run in new), _train(self._work, model, new), strict=True)
+        return [self._done[repr((model, run))] for run in runs]
+
+    def step(self, model: Model) -> list[Figures]:
+        fastest = _maxtext_trials(self._work, model)[0]
+        ours, theirs = self._once(model, ("maxdata", []), ("maxtext", fastest["settings"]))
+        require_same_model(ours, theirs)
+        return [ours, theirs]
+
+    def start(self) -> list[Figures]:
+        """The settings that give MaxText its fastest step need not give it its fastest start."""
+        trials = _maxtext_trials(self._work, SMALL)
+        if (quickest := min(trials, key=first_step)) is trials[0]:
+            return self.step(SMALL)
+        ours, theirs = self._once(SMALL, ("maxdata", ["steps=1"]), ("maxtext", [*quickest["settings"], "steps=1"]))
+        require_same_model(ours, theirs)
+        return [ours, theirs]
+
+    @functools.cached_property
+    def overheads(self) -> dict[str, list[float]]:
+        """Each pair is timed over the same steps. The period begins with the save after step 0."""
+        half = CHECKPOINT_PERIOD // 2
+        with self._work.scratch() as scratch:
+            warm = ["tokenizer_path=bytes", f"data_cache_dir={scratch}/blocks", f"jax_cache_dir={scratch}/programs"]
+            prepared = _settings(self._work, QUICK, [*warm, f"base_output_directory={scratch}"])
+            self._work.run(self._work.job("maxdata", "prepare", prepared))
+            synthetic = ["dataset_type=synthetic", f"steps={half + 1}"]
+            saving = ["enable_checkpointing=true", f"checkpoint_period={CHECKPOINT_PERIOD}"]
+            runs = [("maxdata", [*warm, *settings]) for settings in ([], synthetic, saving)]
+            plain, made_up, saved = _train(self._work, QUICK, runs)
+        return {"data": [rate(plain, half), rate(made_up)], "checkpoints": [rate(saved), rate(plain)]}

@@ -1,0 +1,181 @@
+"""The work folder: the peers' environments, the inputs, and what is remembered between runs."""
+
+import contextlib
+import functools
+import glob
+import hashlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sentencepiece
+from array_record.python.array_record_module import ArrayRecordWriter
+from huggingface_hub import hf_hub_download
+from processes import Figures, Job, run_in_turns
+
+from maxdata.data.formats.tf_example import example_class
+
+PEERS = {
+    "maxtext": ["maxtext[tpu]==0.2.5", "--resolution=lowest"],
+    "levanter": ["marin-levanter==0.2.227.dev40316220070"],
+}
+SHARDS = 8
+SAMPLE_SHARDS = 2  # What the search for a peer's settings reads.
+
+
+def say(message: str) -> None:
+    print(time.strftime("%H:%M:%S"), message, file=sys.stderr, flush=True)
+
+
+def save_json(path: Path, value: Any) -> None:
+    path.with_suffix(".new").write_text(json.dumps(value, indent=1))
+    path.with_suffix(".new").replace(path)
+
+
+def load_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+class Workspace:
+    def __init__(self, folder: Path, corpus: Path | None, libtpu: Path) -> None:
+        self.folder, self.libtpu = folder.resolve(), libtpu.resolve()
+        self.corpus = corpus or self.folder / "debian.jsonl"
+        self.versions: dict[str, dict[str, str]] = {}  # Of the sides that have run.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not corpus and not self.corpus.exists():
+            say("Building the corpus from Debian's packages")
+            partial = self.corpus.with_suffix(".new")
+            subprocess.run([sys.executable, Path(__file__).parents[1] / "debian_corpus.py", partial], check=True)
+            partial.replace(self.corpus)
+        content = self.corpus.read_bytes()
+        self.texts = [text for line in content.splitlines() if line.strip() and (text := json.loads(line)["text"])]
+        self.inputs = self.folder / f"corpus-{hashlib.sha256(content).hexdigest()[:8]}"
+        self.inputs.mkdir(exist_ok=True)
+
+    def job(self, side: str, task: str, settings: list[str], **environment: str) -> Job:
+        return Job(self.python(side), side, task, settings, environment)
+
+    def run(self, *jobs: Job) -> list[Figures]:
+        """Leaves each command and its figures in runs.jsonl."""
+        results = run_in_turns(list(jobs))
+        with (self.folder / "runs.jsonl").open("a") as log:
+            for job, figures in zip(jobs, results, strict=True):
+                self.versions.setdefault(job.side, {}).update(figures.get("versions", {}))
+                print(json.dumps({"command": shlex.join(job.argv), **figures}), file=log)
+        return results
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=self.folder) as folder:
+            yield Path(folder)
+
+    def remembered(self, name: str, question: Any, find: Callable[[], Any]) -> Any:
+        """For what depends only on a peer. It is found anew when the question or the peers' versions change."""
+        path, question = self.folder / f"search-{name}.json", json.loads(json.dumps([question, PEERS]))
+        if load_json(path).get("question") != question:
+            say(f"Searching the peer's settings for {name}, once")
+            save_json(path, {"question": question, "answer": find()})
+        return load_json(path)["answer"]
+
+    def python(self, side: str) -> Path:
+        if side not in PEERS:
+            return Path(sys.executable)
+        python, stamp = self.folder / side / "bin" / "python", self.folder / side / "installed.json"
+        if load_json(stamp).get("requirement") != PEERS[side]:
+            say(f"Installing {PEERS[side][0]}")
+            uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
+            subprocess.run([uv, "venv", "--quiet", "--clear", "--python=3.12", self.folder / side], check=True)
+            install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
+            subprocess.run([*install, *PEERS[side]], check=True)
+            save_json(stamp, {"requirement": PEERS[side]})
+        return python
+
+    @functools.cached_property
+    def llama2(self) -> Path:
+        return next(self.python("maxtext").parents[1].glob("lib/*/*/maxtext/**/tokenizer.llama2"))
+
+    @functools.cached_property
+    def gpt2(self) -> Path:
+        def write(folder: Path) -> None:
+            shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder)
+            save_json(folder / "tokenizer_config.json", dict.fromkeys(["bos_token", "eos_token"], "<|endoftext|>"))
+
+        return self._made("gpt2", write)
+
+    def files(self, kind: str, shards: int = SHARDS) -> str:
+        """A glob of the corpus as `jsonl`, or in the ArrayRecord that MaxText needs as `text` or as Llama 2's `ids`."""
+
+        def write(folder: Path) -> None:
+            for shard in range(SHARDS):
+                if kind == "jsonl":
+                    lines = (json.dumps({"text": text}) + "\n" for text in self.texts[shard::SHARDS])
+                    (folder / f"{shard}.jsonl").write_text("".join(lines))
+                else:
+                    values = self.texts if kind == "text" else self.ids("llama2")
+                    _write_records(folder / f"{shard}.array_record", values[shard::SHARDS])
+
+        return f"{glob.escape(str(self._made(kind, write)))}/[0-{shards - 1}].*"
+
+    def copies(self, count: int) -> str:
+        """Links, each of which the loader takes for a file of its own."""
+
+        def write(folder: Path) -> None:
+            for index, file in enumerate(sorted(glob.glob(self.files("jsonl"))) * count):
+                os.link(file, folder / f"{index}.jsonl")
+
+        return str(self._made(f"copies-{count}", write))
+
+    def ids(self, tokenizer: str) -> list[np.ndarray]:
+        """Each document's ids from the tokenizer's own library: Llama 2's with BOS and EOS, GPT-2's with BOS."""
+
+        def write(folder: Path) -> None:
+            if tokenizer == "llama2":
+                model = sentencepiece.SentencePieceProcessor(model_file=str(self.llama2))
+                documents = model.encode(self.texts, add_bos=True, add_eos=True, return_type="numpy")
+            else:
+                documents = _gpt2_ids(self.gpt2 / "tokenizer.json", self.texts)
+            np.save(folder / "ids.npy", np.concatenate(documents))
+            np.save(folder / "ends.npy", np.cumsum([len(ids) for ids in documents]))
+
+        folder = self._made(f"reference-{tokenizer}", write)
+        return np.split(np.load(folder / "ids.npy"), np.load(folder / "ends.npy")[:-1])
+
+    def _made(self, name: str, write: Callable[[Path], None]) -> Path:
+        folder, partial = self.inputs / name, self.inputs / f"{name}.new"
+        if not folder.exists():
+            say(f"Preparing {folder}")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            write(partial)
+            partial.rename(folder)
+        return folder
+
+
+def _gpt2_ids(file: Path, texts: list[str]) -> list[np.ndarray]:
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    bos = tokenizer.token_to_id("<|endoftext|>")
+    return [np.array([bos, *tokenizer.encode(text, add_special_tokens=False).ids], np.int32) for text in texts]
+
+
+def _write_records(path: Path, values: list[str] | list[np.ndarray]) -> None:
+    writer = ArrayRecordWriter(str(path), "group_size:1")
+    for value in values:
+        example = example_class()()
+        feature = example.features.entries.add(name="text").feature
+        if isinstance(value, str):
+            feature.bytes.value.append(value.encode())
+        else:
+            feature.integers.value.extend(value.tolist())
+        writer.write(example.SerializeToString())
+    writer.close()
