@@ -7,7 +7,7 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs s3-server reference tpu-compiler
+.PHONY: demo test quick lint docs bench s3-server reference tpu-compiler
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
@@ -27,6 +27,10 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed ## Write the key reference from the schema
 	$(BIN)/python -m maxdata.config.reference > docs/keys.md
+
+bench: $(VENV)/.installed tpu-compiler ## Beside MaxText and Levanter; BENCH=--help lists the options
+	$(INSTALL) uv
+	$(BIN)/python benchmarks/suite $(BENCH)
 
 s3-server: ## Fetch the S3 server for the tests, unless it is on PATH. Without it, those tests are skipped
 	@command -v weed >/dev/null || test -x "$(TOOLS)/bin/weed" \

@@ -5,7 +5,6 @@ scale.py and formats.py run this, each time in a new process: read_start.py TOKE
 
 import dataclasses
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,6 @@ class Start:
     first_batch: float  # Seconds after the imports.
     seconds: float
     tokens: int
-    peak_megabytes: float
 
 
 def measure(tokens: float, overrides: list[str], work: Path) -> Start:
@@ -44,9 +42,7 @@ def main() -> None:
         tokens += int(np.count_nonzero(batch["targets_segmentation"]))
         first_batch = first_batch or time.perf_counter() - started
     seconds = time.perf_counter() - started
-    # ru_maxrss would include the parent's peak.
-    peak_kilobytes = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    print(json.dumps(dataclasses.asdict(Start(first_batch, seconds, tokens, peak_kilobytes / 1000))))
+    print(json.dumps(dataclasses.asdict(Start(first_batch, seconds, tokens))))
     batches.close()
 
 

@@ -1,4 +1,4 @@
-"""Time to the first batch and peak memory, as a corpus grows a hundredfold. Exits 1 if either grows 1.5 times.
+"""Time to the first batch, as a corpus grows a hundredfold. Exits 1 if it grows 1.5 times.
 
 python benchmarks/scale.py benchmarks/work/debian.jsonl
 
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from read_start import measure
 
-GROWTH, TARGET, TOKENS = 100, 1.5, 20e6
+GROWTH, TARGET = 100, 1.5
 
 
 def one_file(lines: list[bytes], copies: int, path: Path, pack: Callable[[bytes], bytes] = bytes) -> Path:
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     lines = arguments.corpus.read_bytes().splitlines(keepends=True)
-    print("| Corpus | First batch, small | Large | Ratio | Peak memory, small | Large | Ratio |\n" + "|---" * 7 + "|")
+    print("| Corpus | First batch, small | Large | Ratio |\n" + "|---" * 4 + "|")
     ratios = []
     with tempfile.TemporaryDirectory(dir=arguments.corpus.parent) as folder:
         work, sizes = Path(folder).resolve(), (1, GROWTH)
@@ -58,13 +58,10 @@ def main() -> None:
         os.sync()
         for label, corpora in shapes.items():
             settings = [[f"grain_train_files={corpus}", f"tokenizer_path={arguments.tokenizer}"] for corpus in corpora]
-            runs = [[measure(TOKENS, overrides, work) for overrides in settings] for _ in range(arguments.repeats)]
-            cells = [label]
-            for name, unit in (("first_batch", "{:.2f} s"), ("peak_megabytes", "{:.0f} MB")):
-                small, large = (statistics.median(getattr(pair[side], name) for pair in runs) for side in (0, 1))
-                ratios.append(large / small)
-                cells += [unit.format(small), unit.format(large), f"{ratios[-1]:.2f}"]
-            print(f"| {' | '.join(cells)} |", flush=True)
+            runs = [[measure(1, overrides, work) for overrides in settings] for _ in range(arguments.repeats)]
+            small, large = (statistics.median(pair[side].first_batch for pair in runs) for side in (0, 1))
+            ratios.append(large / small)
+            print(f"| {label} | {small:.2f} s | {large:.2f} s | {ratios[-1]:.2f} |", flush=True)
     sys.exit(max(ratios) > TARGET)
 
 

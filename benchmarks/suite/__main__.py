@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--corpus", type=Path, help='JSONL with a "text" field; default: Debian\'s documentation')
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks/work", help="for the peers, inputs and results")
     parser.add_argument("--libtpu", type=Path, default=ROOT / ".libtpu", help="where make tpu-compiler put it")
+    parser.add_argument("--peer-python", default="3.12", help="a Python 3.12 for the peers, if uv finds none")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be 1 or more")
@@ -44,7 +45,7 @@ def main() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     require_isolation()
     compileall.compile_dir(Path(maxdata.__file__).parent, quiet=2)  # As an install does for the peers.
-    work = Workspace(arguments.work, arguments.corpus, arguments.libtpu)
+    work = Workspace(arguments.work, arguments.corpus, arguments.libtpu, arguments.peer_python)
     saved, table = work.inputs / "results.json", work.folder / "results.md"
     results, setting = load_json(saved), describe_setting(work)
     names = [name for name in ROWS if name in arguments.only]

@@ -132,5 +132,7 @@ class Loading:
 
     def peak_memory(self, copies: int) -> float:
         with self._work.scratch() as scratch:
-            job = self._work.job("maxdata", "memory", _settings(self._work, OURS_GPT2, self._work.copies(copies), scratch))
+            job = self._work.job(
+                "maxdata", "memory", _settings(self._work, OURS_GPT2, self._work.copies(copies), scratch)
+            )
             return _require_all_tokens(self._work, OURS_GPT2, *self._work.run(job), copies)["peak_bytes"]

@@ -46,8 +46,8 @@ def load_json(path: Path) -> dict[str, Any]:
 
 
 class Workspace:
-    def __init__(self, folder: Path, corpus: Path | None, libtpu: Path) -> None:
-        self.folder, self.libtpu = folder.resolve(), libtpu.resolve()
+    def __init__(self, folder: Path, corpus: Path | None, libtpu: Path, peer_python: str = "3.12") -> None:
+        self.folder, self.libtpu, self._peer_python = folder.resolve(), libtpu.resolve(), peer_python
         self.corpus = corpus or self.folder / "debian.jsonl"
         self.versions: dict[str, dict[str, str]] = {}  # Of the sides that have run.
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -93,7 +93,9 @@ class Workspace:
         if load_json(stamp).get("requirement") != PEERS[side]:
             say(f"Installing {PEERS[side][0]}")
             uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
-            subprocess.run([uv, "venv", "--quiet", "--clear", "--python=3.12", self.folder / side], check=True)
+            create = [uv, "venv", "--quiet", "--clear", "--python", self._peer_python, self.folder / side]
+            if subprocess.run(create).returncode:
+                sys.exit("The peers need Python 3.12. Name one with --peer-python.")
             install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
             subprocess.run([*install, *PEERS[side]], check=True)
             save_json(stamp, {"requirement": PEERS[side]})
