@@ -131,8 +131,7 @@ class Loading:
         return max(_require_all_tokens(self._work, OURS_GPT2, *self._work.run(job))["rate"] for job in jobs)
 
     def peak_memory(self, copies: int) -> float:
-        with self._work.scratch() as scratch:
-            job = self._work.job(
-                "maxdata", "memory", _settings(self._work, OURS_GPT2, self._work.copies(copies), scratch)
-            )
-            return _require_all_tokens(self._work, OURS_GPT2, *self._work.run(job), copies)["peak_bytes"]
+        work = self._work
+        with work.scratch() as scratch:
+            job = work.job("maxdata", "memory", _settings(work, OURS_GPT2, work.copies(copies), scratch))
+            return _require_all_tokens(work, OURS_GPT2, *work.run(job), copies)["peak_bytes"]

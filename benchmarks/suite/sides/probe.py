@@ -40,7 +40,7 @@ def as_dict(settings: list[str]) -> dict[str, str]:
 
 
 def read_epoch(create: Callable[[], Iterable[Any]], fields: Callable[[Any], tuple[Any, Any, Any]]) -> None:
-    """`fields` gives a batch's inputs, targets and weights. $PAIRS names a file for the trained (input, target) pairs."""
+    """`fields` gives a batch's inputs, targets and weights. $PAIRS names a file for the trained pairs."""
     import numpy as np
 
     started, kept, counts, clock = time.perf_counter(), [], [], []
