@@ -21,6 +21,7 @@ import sentencepiece
 from array_record.python.array_record_module import ArrayRecordWriter
 from huggingface_hub import hf_hub_download
 from processes import Figures, Job, run_in_turns
+from sides.probe import plain_encoder
 
 from maxdata.data.formats.tf_example import example_class
 
@@ -28,6 +29,7 @@ PEERS = {
     "maxtext": ["maxtext[tpu]==0.2.5", "--resolution=lowest"],
     "levanter": ["marin-levanter==0.2.227.dev40316220070"],
 }
+GPT2_BOS = 50256
 SHARDS = 8
 SAMPLE_SHARDS = 2  # What the search for a peer's settings reads.
 
@@ -144,7 +146,7 @@ class Workspace:
                 model = sentencepiece.SentencePieceProcessor(model_file=str(self.llama2))
                 documents = model.encode(self.texts, add_bos=True, add_eos=True, return_type="numpy")
             else:
-                documents = _gpt2_ids(self.gpt2 / "tokenizer.json", self.texts)
+                documents = [np.append(GPT2_BOS, ids).astype(np.int32) for ids in plain_encoder(self.gpt2)(self.texts)]
             np.save(folder / "ids.npy", np.concatenate(documents))
             np.save(folder / "ends.npy", np.cumsum([len(ids) for ids in documents]))
 
@@ -160,14 +162,6 @@ class Workspace:
             write(partial)
             partial.rename(folder)
         return folder
-
-
-def _gpt2_ids(file: Path, texts: list[str]) -> list[np.ndarray]:
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer.from_file(str(file))
-    bos = tokenizer.token_to_id("<|endoftext|>")
-    return [np.array([bos, *tokenizer.encode(text, add_special_tokens=False).ids], np.int32) for text in texts]
 
 
 def _write_records(path: Path, values: list[str] | list[np.ndarray]) -> None:

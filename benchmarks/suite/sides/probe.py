@@ -39,6 +39,18 @@ def as_dict(settings: list[str]) -> dict[str, str]:
     return dict(setting.split("=", 1) for setting in settings)
 
 
+def plain_encoder(folder: object) -> Callable[[list[str]], list[Any]]:
+    """Texts to arrays of ids by `tokenizers` itself, through the fastest interface of either 0.23 or 1.0."""
+    import numpy as np
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    if not hasattr(tokenizer, "compile"):
+        return lambda texts: [np.array(one.ids) for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    encode = tokenizer.compile().encode_batch
+    return lambda texts: [np.from_dlpack(one.ids_dlpack) for one in encode(texts, add_special_tokens=False)]
+
+
 def read_epoch(create: Callable[[], Iterable[Any]], fields: Callable[[Any], tuple[Any, Any, Any]]) -> None:
     """`fields` gives a batch's inputs, targets and weights. $PAIRS names a file for the trained pairs."""
     import numpy as np
