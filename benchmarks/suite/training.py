@@ -88,17 +88,15 @@ def _flops(metrics: Path) -> Figures:
     return {"flops_per_step": json.loads(metrics.read_text().splitlines()[0])["perf/per_device_tflops"] * 1e12}
 
 
-def _maxtext_trials(work: Workspace, model: Model) -> list[Figures]:
-    """Fastest first. A larger model tries the two settings that did best on the small one."""
+def _maxtext_trials(work: Workspace) -> list[Figures]:
+    """On the small model, the fastest first."""
     candidates = [[*MAXTEXT, *settings] for settings in MAXTEXT_CANDIDATES]
-    if model != SMALL:
-        candidates = [trial["settings"] for trial in _maxtext_trials(work, SMALL)[:2]]
 
     def search() -> list[Figures]:
-        trials = _train(work, model, [("maxtext", [*settings, "steps=3"]) for settings in candidates])
+        trials = _train(work, SMALL, [("maxtext", [*settings, "steps=3"]) for settings in candidates])
         return [trial | {"settings": settings} for trial, settings in zip(trials, candidates, strict=True)]
 
-    return sorted(work.remembered(f"step-{model.name}", [model.settings(), candidates], search), key=rate, reverse=True)
+    return sorted(work.remembered(f"step-{SMALL.name}", [SMALL.settings(), candidates], search), key=rate, reverse=True)
 
 
 class Training:
@@ -114,14 +112,14 @@ class Training:
         return [self._done[repr((model, run))] for run in runs]
 
     def step(self, model: Model) -> list[Figures]:
-        fastest = _maxtext_trials(self._work, model)[0]
+        fastest = _maxtext_trials(self._work)[0]
         ours, theirs = self._once(model, ("maxdata", []), ("maxtext", fastest["settings"]))
         require_same_model(ours, theirs)
         return [ours, theirs]
 
     def start(self) -> list[Figures]:
         """The settings that give MaxText its fastest step need not give it its fastest start."""
-        trials = _maxtext_trials(self._work, SMALL)
+        trials = _maxtext_trials(self._work)
         if (quickest := min(trials, key=first_step)) is trials[0]:
             return self.step(SMALL)
         ours, theirs = self._once(SMALL, ("maxdata", ["steps=1"]), ("maxtext", [*quickest["settings"], "steps=1"]))
