@@ -12,7 +12,8 @@ from workspace import SAMPLE_SHARDS, SHARDS, Workspace
 from maxdata.processes import usable_cores
 
 GROWTH = 10
-BORDER_SHARE = 0.005  # Peers treat the ends of documents and rows in their own ways, and may drop a last batch.
+BORDER_SHARE = 0.005  # Peers treat the ends of documents and rows in their own ways.
+LAST_BATCHES = usable_cores() * ROWS * LENGTH  # Each of their workers may drop one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,21 +53,17 @@ def _sample(work: Workspace, loader: Loader, shards: int, candidates: tuple[str,
     """Runs each candidate, and exits unless it trains on the (input, target) pairs that the tokenizer itself gives."""
     documents = [ids for index, ids in enumerate(work.ids(loader.tokenizer)) if index % SHARDS < shards]
     expected = np.concatenate([ids[:-1].astype(np.int64) << 32 | ids[1:] for ids in documents])
-    with work.scratch() as scratch:
-        jobs = []
-        for index, candidate in enumerate(candidates):
-            settings = _settings(work, loader, work.files(loader.files, shards), scratch / str(index))
-            jobs.append(work.job(loader.side, "epoch", settings + candidate.split(), PAIRS=f"{scratch}/{index}.npy"))
-        trials = work.run(*jobs)
-        for index, trial in enumerate(trials):
-            missing, foreign = trial["missing, foreign"] = compare(expected, np.load(scratch / f"{index}.npy"))
-            slack = 0 if loader.side == "maxdata" else BORDER_SHARE * len(expected)
-            if foreign > slack or missing > (slack and slack + usable_cores() * ROWS * LENGTH):
-                sys.exit(
-                    f"Not the same work: of {len(expected):,} pairs of ids, {loader.name} lacks {missing:,} "
-                    f"and adds {foreign:,}."
-                )
-    return [trial | {"settings": candidate.split()} for trial, candidate in zip(trials, candidates, strict=True)]
+    slack = 0 if loader.side == "maxdata" else BORDER_SHARE * len(expected)
+    trials = []
+    for candidate in map(str.split, candidates):  # Not in turns, since a loader keeps its own clock.
+        with work.scratch() as scratch:
+            settings = _settings(work, loader, work.files(loader.files, shards), scratch) + candidate
+            (trial,) = work.run(work.job(loader.side, "epoch", settings, PAIRS=f"{scratch}/pairs.npy"))
+            missing, foreign = compare(expected, np.load(scratch / "pairs.npy"))
+        if foreign > slack or missing > (slack and slack + LAST_BATCHES):
+            sys.exit(f"Not the same work: {loader.name} lacks {missing:,} pairs of ids and adds {foreign:,}.")
+        trials.append(trial | {"settings": candidate, "missing": missing, "foreign": foreign})
+    return trials
 
 
 def compare(expected: np.ndarray, found: np.ndarray) -> tuple[int, int]:
@@ -92,7 +89,7 @@ def _checked_settings(work: Workspace, loader: Loader) -> list[str]:
 
 def _require_all_tokens(work: Workspace, loader: Loader, figures: Figures, copies: int = 1) -> Figures:
     expected = copies * sum(len(ids) - 1 for ids in work.ids(loader.tokenizer))
-    slack = BORDER_SHARE * expected + usable_cores() * ROWS * LENGTH if loader.candidates else 0
+    slack = BORDER_SHARE * expected + LAST_BATCHES if loader.candidates else 0
     if abs(figures["tokens"] - expected) > slack:
         sys.exit(f"Not the same work: a run beside {loader.name} gave {figures['tokens']:,} of {expected:,} tokens.")
     return figures
