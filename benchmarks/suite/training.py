@@ -38,12 +38,12 @@ QUICK = Model("4M", width=256, layers=4, mlp=1024, rows=4, steps=CHECKPOINT_PERI
 # No worker process: one would only add to its start, and take a core from its step.
 MAXTEXT = ["grain_packing_type=concat_then_split", "grain_worker_count=0", "grain_num_threads=1"]
 MAXTEXT += ["grain_prefetch_buffer_size=16", "attention=dot_product", "enable_dropout=false"]
-MAXTEXT_CANDIDATES = [
-    ["remat_policy=none", "scan_layers=false"],
-    ["remat_policy=none", "scan_layers=false", "fused_qkv=true", "fused_mlp=true"],
-    ["remat_policy=minimal", "scan_layers=true"],
-    ["remat_policy=minimal", "scan_layers=true", "num_vocab_tiling=8"],
-]
+_SCANNED = ["remat_policy=minimal", "scan_layers=true"]
+_UNROLLED = ["remat_policy=none", "scan_layers=false", "fused_qkv=true", "fused_mlp=true"]
+MAXTEXT_CANDIDATES = {  # Without tiles, the small model's step takes about 40% longer.
+    SMALL: [[*_SCANNED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=32"]],
+    LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"]],
+}
 
 Run = tuple[str, list[str]]  # A side and its settings.
 
@@ -88,42 +88,35 @@ def _flops(metrics: Path) -> Figures:
     return {"flops_per_step": json.loads(metrics.read_text().splitlines()[0])["perf/per_device_tflops"] * 1e12}
 
 
-def _maxtext_trials(work: Workspace) -> list[Figures]:
-    """On the small model, the fastest first."""
-    candidates = [[*MAXTEXT, *settings] for settings in MAXTEXT_CANDIDATES]
+def _maxtext_trials(work: Workspace, model: Model) -> list[Figures]:
+    """The fastest first."""
+    candidates = [[*MAXTEXT, *settings] for settings in MAXTEXT_CANDIDATES[model]]
 
     def search() -> list[Figures]:
-        trials = _train(work, SMALL, [("maxtext", [*settings, "steps=3"]) for settings in candidates])
+        trials = _train(work, model, [("maxtext", [*settings, "steps=3"]) for settings in candidates])
         return [trial | {"settings": settings} for trial, settings in zip(trials, candidates, strict=True)]
 
-    return sorted(work.remembered(f"step-{SMALL.name}", [SMALL.settings(), candidates], search), key=rate, reverse=True)
+    return sorted(work.remembered(f"step-{model.name}", [model.settings(), candidates], search), key=rate, reverse=True)
 
 
 class Training:
     """One repeat. Rows that need the same processes share them."""
 
     def __init__(self, work: Workspace) -> None:
-        self._work, self._done = work, {}
+        self._work = work
+        self.step = functools.cache(self._step)
 
-    def _once(self, model: Model, *runs: Run) -> list[Figures]:
-        """Those that have not run in this repeat run now, in turns."""
-        if new := [run for run in runs if repr((model, run)) not in self._done]:
-            self._done |= zip((repr((model, run)) for run in new), _train(self._work, model, new), strict=True)
-        return [self._done[repr((model, run))] for run in runs]
-
-    def step(self, model: Model) -> list[Figures]:
-        fastest = _maxtext_trials(self._work)[0]
-        ours, theirs = self._once(model, ("maxdata", []), ("maxtext", fastest["settings"]))
+    def _step(self, model: Model) -> list[Figures]:
+        fastest = _maxtext_trials(self._work, model)[0]
+        ours, theirs = _train(self._work, model, [("maxdata", []), ("maxtext", fastest["settings"])])
         require_same_model(ours, theirs)
         return [ours, theirs]
 
     def start(self) -> list[Figures]:
         """The settings that give MaxText its fastest step need not give it its fastest start."""
-        trials = _maxtext_trials(self._work)
-        if (quickest := min(trials, key=first_step)) is trials[0]:
-            return self.step(SMALL)
-        ours, theirs = self._once(SMALL, ("maxdata", ["steps=1"]), ("maxtext", [*quickest["settings"], "steps=1"]))
-        require_same_model(ours, theirs)
+        (ours, theirs), trials = self.step(SMALL), _maxtext_trials(self._work, SMALL)
+        if (quickest := min(trials, key=first_step)) is not trials[0]:
+            (theirs,) = _train(self._work, SMALL, [("maxtext", [*quickest["settings"], "steps=1"])])
         return [ours, theirs]
 
     @functools.cached_property
