@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from maxdata.config import ModelConfig
 from maxdata.config.schema import BATCH_AXES
-from maxdata.model.sharding import by_heads, head_axes
+from maxdata.model.sharding import by_heads, device_kind, head_axes
 
 SPLASH, CUDNN, REFERENCE = "flash", "cudnn_flash_jax", "dot_product"
 MOST_CUDNN_PIECES = 32  # cuDNN keeps statistics for so many pieces of full length in each row.
@@ -53,13 +53,13 @@ def splash(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Arr
     block = next((block for block in _SPLASH_BLOCKS if length % block == 0), None)
     if not block:
         raise NotImplementedError(f"max_target_length={length} is not a multiple of {_SPLASH_BLOCKS[-1]}")
-    shape, device = (length, length), jax.sharding.get_abstract_mesh().abstract_device
+    shape = (length, length)
     mask = library.LocalMask(shape, (window - 1, 0), 0) if 0 < window < length else library.CausalMask(shape)
     kernel = library.make_splash_mha_single_device(
         library.MultiHeadMask([mask] * heads),
         block_sizes=library.BlockSizes(*[block] * 8),  # type: ignore[arg-type]
         residual_checkpoint_name="context",
-        interpret="tpu" not in (device.device_kind if device else jax.default_backend()).lower(),
+        interpret="tpu" not in device_kind(),
     )
     query = (query.astype(jnp.float32) * head_dim**-0.5).astype(query.dtype)
     arrays = (array.swapaxes(1, 2) for array in (query, key, value))

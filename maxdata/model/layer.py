@@ -14,7 +14,7 @@ from maxdata.config import ModelConfig
 from maxdata.config.model import Matrix
 from maxdata.model.attention import rotate
 from maxdata.model.lora import Weights, adapter_output
-from maxdata.model.sharding import by_rows, token_shards
+from maxdata.model.sharding import by_rows, device_kind, token_shards
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
@@ -40,9 +40,9 @@ def normal(key: jax.Array, shape: tuple[int, ...], deviation: float, config: Mod
 def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[rows, length, inputs...] by [inputs..., outputs...]."""
     inputs = x.ndim - 2
-    if token_shards(x.shape[1])[1] > 1:  # Rows and length are both split, so they cannot be one dimension.
+    if device_kind() != "cpu" or token_shards(x.shape[1])[1] > 1:
         return jnp.tensordot(x, weight, inputs)
-    # With plain matrices, XLA's CPU backend transposes no activation for the weight's gradient.
+    # With plain matrices, a CPU transposes no activation for the weight's gradient. A TPU would gather more.
     size = math.prod(weight.shape[:inputs])
     return (x.reshape(-1, size) @ weight.reshape(size, -1)).reshape(*x.shape[:2], *weight.shape[inputs:])
 

@@ -75,6 +75,12 @@ def on_every_shard(head: jax.Array) -> jax.Array:
     return _constrained(head, {0: (), 1: ("tensor",)})
 
 
+def device_kind() -> str:
+    """Of the devices that the program is for, which this machine may lack. In lower case."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return str(device.device_kind if device else jax.default_backend()).lower()
+
+
 def head_axes(heads: int) -> tuple[str, ...]:
     return _dividing(heads, _HEAD_AXES, jax.sharding.get_abstract_mesh())
 
