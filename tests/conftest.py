@@ -1,3 +1,4 @@
+import importlib.metadata
 import logging
 import os
 import socket
@@ -10,7 +11,10 @@ from maxdata.storage import access
 pytest_plugins = ["reference_fixtures", "store_fixtures"]
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Tiny models take longer to compile than to run.
+# Tiny models take longer to compile than to run.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older emitters are five times as quick.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 for name in [name for name in os.environ if name.startswith(("M_", "SLURM_", "OMPI_", "JOBSET_", "JAX_COORDINATOR"))]:
     del os.environ[name]
 

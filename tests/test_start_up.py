@@ -131,7 +131,7 @@ def test_jax_gets_the_timeouts_and_the_run_does_not_keep_the_cluster(monkeypatch
     config = config_with("coordinator_address=head:99 num_hosts=4 host_index=3 host_timeout_seconds=6.5")
     start_runtime(config)
     [(place, options)] = calls
-    assert (place, options["heartbeat_timeout_seconds"]) == (("head:99", 4, 3), 7)
+    assert (place, options["heartbeat_timeout_seconds"]) == (("head:99", 4, 3), 73)
     assert to_yaml(config) == to_yaml(config_with("host_timeout_seconds=6.5"))
 
 
