@@ -13,7 +13,7 @@ import pytest
 from jax._src import hardware_utils
 from jax._src.clusters import K8sCluster
 
-from helpers import read_documents, write_jsonl
+from helpers import read_documents, run, write_jsonl
 from maxdata import ConfigError, create_mesh, load_config
 from maxdata.config import to_yaml
 from maxdata.distributed import hardware
@@ -186,6 +186,16 @@ def test_compiled_programs_are_kept_by_default_and_are_no_data():
     write_jsonl(".jax_cache/step.jsonl", ["compiled"])
     write_jsonl("a.jsonl", ["text"])
     assert len(read_documents(".")) == len(read_documents("**/*")) == 1
+
+
+def test_several_cpu_devices_take_no_program_from_the_cache():
+    """They could deadlock in it."""
+    script = "import jax, maxdata; maxdata.create_mesh(maxdata.load_config()); jax.jit(lambda x: x + 1)(1)"
+    for devices in ("1", "2"):
+        settings = {"JAX_NUM_CPU_DEVICES": devices, "JAX_COMPILATION_CACHE_DIR": os.path.abspath(devices)}
+        run([sys.executable, "-c", script], env=os.environ | settings | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"})
+    assert os.listdir("1")
+    assert not os.path.exists("2") or not os.listdir("2")
 
 
 @dataclasses.dataclass(frozen=True)

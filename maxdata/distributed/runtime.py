@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from maxdata.config import Config, RuntimeConfig
 from maxdata.distributed import cluster, hardware
@@ -37,9 +38,10 @@ def find_devices(config: RuntimeConfig) -> list[Any]:
             f"hardware={config.hardware}, but JAX finds no such device: {error}\n"
             f"Set hardware=cpu, or install maxdata[{extra}] on a machine that has one."
         ) from None
-    if devices[0].platform == "cpu" and jax.process_count() > 1:
-        # Only host 0 ever finds its step in the cache, and with JAX 0.12 the hosts then deadlock in it.
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        # In a program from the cache, CPU devices can enter collectives in different orders, and then deadlock.
         jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that setting only once.
     return devices
 
 

@@ -134,4 +134,4 @@ class Recorder:
         spike = self._spikes.check(metrics, sources, rows)
         self.write(pending.step, metrics | {"spike": spike} if spike else metrics)
         if spike:
-            logger.warning(describe_spike(spike, pending.step, self._folder.path))
+            logger.info(describe_spike(spike, pending.step, self._folder.path))

@@ -13,7 +13,7 @@ REMEMBERED_STEPS = 64
 _RECENT_STEPS, _FEWEST_STEPS = 16, 10
 _DEVIATIONS = 6
 _DEVIATION_PER_CHANGE = 1.05  # For normal noise: its deviation over the median change from one step to the next.
-_LEAST_RISE = {"learning/loss": 0.05, "learning/raw_grad_norm": 2.0}  # As a share of the usual value.
+_LEAST_RISE = {"learning/loss": 0.05, "learning/raw_grad_norm": 3.0}  # As a share of the usual value.
 _MOST_ROWS = 5
 
 Record = Mapping[str, Any]

@@ -34,7 +34,7 @@ def test_garbage_is_flagged_traced_found_and_skipped():
     write_jsonl("sums/a.jsonl", texts(sums, 300, 2))
     write_jsonl("test/prose.jsonl", texts(prose, 11, 3))
     write_jsonl("test/sums.jsonl", [f"{text[:20]}é" for text in texts(sums, 3, 4)])
-    log = train(*SETTINGS, devices=2).stderr.splitlines()
+    log = train(*SETTINGS, devices=2).stdout.splitlines()
     steps = metrics()
     spikes = {step["step"]: step["spike"] for step in steps if "spike" in step}
 
