@@ -7,17 +7,20 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test quick lint docs bench s3-server reference tpu-compiler browser
+.PHONY: demo test test-all quick lint docs bench s3-server reference tpu-compiler browser
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
 	$(BIN)/python -m maxdata.train base.yml run_name=demo
 
-test: $(VENV)/.installed-dev s3-server reference tpu-compiler ## All tests
+test: $(VENV)/.installed-dev s3-server reference tpu-compiler ## The tests of CI
+	$(PYTEST) -m "not thorough"
+
+test-all: $(VENV)/.installed-dev s3-server reference tpu-compiler ## Those, and the longest ones. Run it before a release
 	$(PYTEST)
 
 quick: $(VENV)/.installed-dev s3-server reference ## The tests that start no training job
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not thorough"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

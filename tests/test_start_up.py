@@ -193,7 +193,10 @@ def test_several_cpu_devices_take_no_program_from_the_cache():
     script = "import jax, maxdata; maxdata.create_mesh(maxdata.load_config()); jax.jit(lambda x: x + 1)(1)"
     for devices in ("1", "2"):
         settings = {"JAX_NUM_CPU_DEVICES": devices, "JAX_COMPILATION_CACHE_DIR": os.path.abspath(devices)}
-        run([sys.executable, "-c", script], env=os.environ | settings | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"})
+        run(
+            [sys.executable, "-c", script],
+            env=os.environ | settings | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
+        )
     assert os.listdir("1")
     assert not os.path.exists("2") or not os.listdir("2")
 

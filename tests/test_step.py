@@ -68,6 +68,7 @@ def test_state_is_created_sharded_in_its_types_and_donated():
     assert metrics["learning/loss"] == pytest.approx(data_parallel_step()[2]["learning/loss"], rel=0.01)
 
 
+@pytest.mark.thorough
 def test_bfloat16_weights_get_the_whole_gradient_of_a_frequent_token():
     rows = [[np.full(LENGTH + 1, 5)]] * 8
     _, rounded, _ = one_step("weight_dtype=bfloat16", "mu_dtype=float32", "ici_tensor_parallelism=8", rows=rows)

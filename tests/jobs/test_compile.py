@@ -42,6 +42,7 @@ def test_the_step_compiles_for_a_pod_with_splash_attention_and_a_sharded_state()
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_step_that_does_not_fit_is_told_with_settings_to_try():
     report, told = compile_step("compile_topology=v5e-1", "per_device_batch_size=16384", status=2)
     assert not report["fits"] and report["memory_bytes"] > report["memory_limit_bytes"]
