@@ -2,6 +2,7 @@
 
 import glob
 import os
+import sys
 import time
 from typing import Any
 
@@ -51,6 +52,8 @@ def epoch(arguments: list[str]) -> None:
 
     probe.read_epoch(create, fields)
     probe.report_versions("marin-levanter", "jax", "tokenizers")
+    sys.stdout.flush()
+    os._exit(0)  # Its loader's threads can abort a normal exit.
 
 
 if __name__ == "__main__":
