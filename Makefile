@@ -45,11 +45,10 @@ browser: ## Install Chromium for the report's tests, unless it is on PATH. Needs
 		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } \
 		|| echo "Could not install Chromium with apt-get, so the report's browser tests cannot run."
 
-tpu-compiler: .libtpu/.installed ## libtpu, apart from .venv so that JAX does not look for a TPU in each job
-
-.libtpu/.installed: $(VENV)/.installed
-	$(INSTALL) --no-deps --upgrade --target .libtpu libtpu
-	touch $@
+tpu-compiler: $(VENV)/.installed ## libtpu, apart from .venv so that JAX does not look for a TPU in each job
+	@test .libtpu/.installed -nt $< \
+		|| { $(INSTALL) --no-deps --upgrade --target .libtpu libtpu && touch .libtpu/.installed; } \
+		|| echo "Could not install libtpu, so no test or benchmark can compile for a TPU."
 
 reference: .reference/.installed ## Transformers, PEFT and PyTorch, which the tests compare with
 

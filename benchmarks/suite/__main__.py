@@ -1,4 +1,4 @@
-"""Runs maxdata beside MaxText and Levanter, and prints a table. Exits 1 if a target is missed.
+"""Runs maxdata beside MaxText and Levanter, and prints a table. Exits 1 if a target is missed or cannot be run.
 
 make bench
 make bench BENCH='--only start step-21M --repeats 1'
@@ -49,13 +49,16 @@ def main() -> None:
     saved, table = work.inputs / "results.json", work.folder / "results.md"
     results, setting = load_json(saved), describe_setting(work)
     names = [name for name in ROWS if name in arguments.only]
+    if not_run := [name for name in names if ROWS[name].needs_tpu_compiler and not work.has_tpu_compiler]:
+        say(f"There is no TPU compiler in {work.libtpu}. For {', '.join(not_run)}, run make tpu-compiler.")
+        names = [name for name in names if name not in not_run]
     if not arguments.resume:
         results = {name: result for name, result in results.items() if name not in names}
     for index in range(arguments.repeats):
         repeat = Repeat(work, index)
         for name in names:
             row, pairs = ROWS[name], results.get(name, {}).get("pairs", [])
-            if len(pairs) > index or (pairs and not row.is_repeated):
+            if len(pairs) > index or (pairs and row.needs_tpu_compiler):
                 continue
             ours, theirs = row.measure(repeat)
             results[name] = {"pairs": [*pairs, [ours, theirs]], "setting": setting, "versions": work.versions}
@@ -64,8 +67,8 @@ def main() -> None:
             say(f"Repeat {index + 1}, {name}: {spread([ours], row.unit)} against {spread([theirs], row.unit)}")
     print(as_markdown(results), end="")
     missed = [name for name in names if not is_met(ROWS[name], results[name])]
-    say(f"The table is in {table}. Missed: {', '.join(missed) or 'none'}.")
-    sys.exit(bool(missed))
+    say(f"The table is in {table}. Missed: {', '.join(missed) or 'none'}. Not run: {', '.join(not_run) or 'none'}.")
+    sys.exit(bool(missed or not_run))
 
 
 main()

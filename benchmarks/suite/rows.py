@@ -24,7 +24,7 @@ class Row:
     unit: str
     target: float
     measure: Measure
-    is_repeated: bool = True
+    needs_tpu_compiler: bool = False  # Its figures are exact, so they are not repeated.
 
     @property
     def less_is_better(self) -> bool:
@@ -100,10 +100,10 @@ ROWS = {
     ),
     "tpu-memory": Row(
         "Memory per TPU chip, compiled", "MaxText", "B", 1,
-        _from_compiler(lambda step: step["memory_bytes"]), is_repeated=False,
+        _from_compiler(lambda step: step["memory_bytes"]), needs_tpu_compiler=True,
     ),
     "tpu-collectives": Row(
         "Bytes in collectives per chip and step, compiled", "MaxText", "B", 1,
-        _from_compiler(tpu.collective_bytes), is_repeated=False,
+        _from_compiler(tpu.collective_bytes), needs_tpu_compiler=True,
     ),
 }  # fmt: skip

@@ -34,8 +34,6 @@ def _maxtext(work: Workspace, settings: list[str]) -> Figures:
 @functools.cache
 def compiled(work: Workspace) -> tuple[Figures, list[Figures]]:
     """Ours, and each of MaxText's that fits. Both get the same compiler flags."""
-    if not (work.libtpu / "libtpu").is_dir():
-        sys.exit(f"There is no TPU compiler in {work.libtpu}. Run make tpu-compiler, or give --libtpu.")
     flags = " ".join(f"--{name}={value}" for name, value in tpu_compiler_options("TPU v5e").items())
     trials = []
     for index, candidate in enumerate(MAXTEXT_CANDIDATES):

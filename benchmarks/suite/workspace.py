@@ -50,6 +50,7 @@ def load_json(path: Path) -> dict[str, Any]:
 class Workspace:
     def __init__(self, folder: Path, corpus: Path | None, libtpu: Path, peer_python: str = "3.12") -> None:
         self.folder, self.libtpu, self._peer_python = folder.resolve(), libtpu.resolve(), peer_python
+        self.has_tpu_compiler = (self.libtpu / "libtpu").is_dir()
         self.corpus = corpus or self.folder / "debian.jsonl"
         self.versions: dict[str, dict[str, str]] = {}  # Of the sides that have run.
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -92,15 +93,18 @@ class Workspace:
         if side not in PEERS:
             return Path(sys.executable)
         python, stamp = self.folder / side / "bin" / "python", self.folder / side / "installed.json"
-        if load_json(stamp).get("requirement") != PEERS[side]:
+        wanted = {"requirement": PEERS[side], "with_libtpu": self.has_tpu_compiler}
+        if load_json(stamp) != wanted:
             say(f"Installing {PEERS[side][0]}")
             uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
             create = [uv, "venv", "--quiet", "--clear", "--python", self._peer_python, self.folder / side]
             if subprocess.run(create).returncode:
                 sys.exit("The peers need Python 3.12. Name one with --peer-python.")
             install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
-            subprocess.run([*install, *PEERS[side]], check=True)
-            save_json(stamp, {"requirement": PEERS[side]})
+            left_out = self.folder / side / "left-out.txt"
+            left_out.write_text("" if self.has_tpu_compiler else "libtpu\n")  # Only the TPU rows need it.
+            subprocess.run([*install, "--excludes", left_out, *PEERS[side]], check=True)
+            save_json(stamp, wanted)
         return python
 
     @functools.cached_property
