@@ -1,5 +1,6 @@
 """The real TPU compiler, in a process without a network where the system allows one."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,6 +19,8 @@ MODEL += ["base_num_decoder_layers=3", "vocab_size=1024", "max_target_length=256
 
 
 def compile_step(*overrides, status=0):
+    if not os.path.isdir(f"{LIBTPU}/libtpu") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("libtpu is not installed; `make tpu-compiler` says why")
     isolated = ["unshare", "-rn"] if subprocess.run("unshare -rn true", shell=True).returncode == 0 else []
     environment = os.environ | {"PYTHONPATH": f"{LIBTPU}:{os.environ.get('PYTHONPATH', '')}", "XLA_FLAGS": ""}
     argv = [*isolated, sys.executable, "-m", "maxdata", "compile", "base.yml", *MODEL, *overrides, "--json"]
