@@ -7,6 +7,7 @@ from typing import Any
 from maxdata.config import ModelConfig
 from maxdata.data.accounting import Trained
 from maxdata.data.history import History
+from maxdata.data.stream import Position
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import Location, read_document
@@ -34,6 +35,13 @@ class Progress:
     eval_loss: float | None  # Of the latest evaluation.
     trained: Trained
     frozen: FrozenWeights | None = None  # With LoRA, where the arrays are only the adapters.
+
+    @property
+    def rows_done(self) -> int:
+        """Those that were passed over too. Synthetic data has no position."""
+        if self.data_position:
+            return Position.from_state(self.data_position).row
+        return self.history.rows_of_step(self.steps_done - 1).stop if self.steps_done else 0
 
     def to_document(self) -> dict[str, Any]:
         return {"version": CHECKPOINT_VERSION, **dataclasses.asdict(self)}

@@ -16,6 +16,7 @@ from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Stream
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
+from maxdata.training.origin import plan_history
 from maxdata.training.run_folder import RunFolder
 
 
@@ -61,8 +62,7 @@ class Replay:
         if not history:
             if config.checkpoint.load_full_state_path:
                 logger.warning("The branch has not begun. Taking the rows of a run that had this config from step 0.")
-            history = History().with_batches(0, 0, config.batch, config.data, _assumed_devices(config))
-            history = history.with_weights([], corpus.weights(), config.data)
+            history = plan_history(config, corpus, None, _assumed_devices(config))
         self.corpus, self._history = dataclasses.replace(corpus, stages=history.stages), history
         self._stream = Stream(self.corpus, writes_ledger=corpus.ledger_directory is None)
 

@@ -8,23 +8,22 @@ from pathlib import Path
 import jax
 
 from maxdata.config import Config
-from maxdata.config.schema import DEFAULT_STEPS
 from maxdata.data import hub
 from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
-from maxdata.data.cookbook import Cookbook
 from maxdata.data.corpus import Corpus, open_corpus, sources_in_use
 from maxdata.data.history import History, Phase
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.storage import Location
 from maxdata.training.agreement import corpus_facts, require_same
-from maxdata.training.checkpoint_paths import COMMIT_FILE, find_checkpoint, newest_written
+from maxdata.training.checkpoint_paths import COMMIT_FILE, newest_written
 from maxdata.training.damage import check_records
-from maxdata.training.progress import Progress, read_fitting
+from maxdata.training.origin import Origin, check_branch, default_steps, plan_history
+from maxdata.training.progress import Progress
 from maxdata.training.run_folder import RunFolder
 
 
@@ -47,37 +46,26 @@ class Start:
 def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collection[Location] = ()) -> Start:
     """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
     resumed = _checkpoint_to_resume(config, folder, damaged)
-    state_checkpoint = resumed or _given_checkpoint(config, "load_full_state_path")
-    weights_checkpoint = None if state_checkpoint else _given_checkpoint(config, "load_parameters_path")
-    if checkpoint := state_checkpoint or weights_checkpoint:
+    origin = Origin.find(config, resumed)
+    if checkpoint := origin.state or origin.weights:
         require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
         check_records(checkpoint)
-    origin = RunFolder(state_checkpoint.parent.parent) if state_checkpoint else None
     corpus, revisions = _open_data(config, origin)
-    config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
-    if weights_checkpoint:
-        read_fitting(weights_checkpoint, config.model, with_adapters=False)
-    saved = read_fitting(state_checkpoint, config.model, with_adapters=True) if state_checkpoint else None
+    config, saved = origin.read(config, corpus)
+    corpus, manifest, moved = origin.hold(corpus, saved)
+    history = plan_history(config, corpus, saved, devices)
 
     step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
     known_sources = len(position.get("source_rows", ()))
-    history, manifest = saved.history if saved else History(), Manifest.of(corpus) if corpus else None
-    moved: list[int] = []
-    if saved and origin:
-        corpus, manifest, moved = _hold_data(corpus, saved, origin, state_checkpoint)
     data_digest = manifest.digest() if manifest else "synthetic"
-    row = Position.from_state(position).row if position else history.rows_of_step(step - 1).stop if step else 0
-    history = history.with_batches(step, row, config.batch, config.data, devices)
     if corpus:
-        history = dataclasses.replace(history, stages=history.stages or list(corpus.stages))
-        history = history.with_weights(position.get("source_rows", []), corpus.weights(), config.data)
         corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
         position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
     if cluster.client() is not None:
         _compare_data(config, corpus, revisions, history)
 
     if jax.process_index() == 0 and not resumed:
-        folder.start_afresh(origin, known_sources)
+        folder.start_afresh(origin.folder, known_sources)
     elif jax.process_index() == 0 and corpus:
         folder.clear_ledgers(range(known_sources, len(corpus.sources)))
     cluster.meet("a ready run folder")
@@ -88,32 +76,30 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
                 stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)
     steps = _run_length(config, corpus, history)
     schedule_steps = _schedule_length(config, saved, steps)
-    if saved and not resumed and steps <= step:
-        raise ConfigError(
-            f"steps={steps} leaves a branch at step {step} nothing to do. It counts from the parent's start."
-        )
+    if saved and not resumed:
+        check_branch(steps, saved)
     if resumed and config.checkpoint.load_full_state_path:
         logger.warning(
             "load_full_state_path is not used, because the run has a checkpoint. To rewind, use a new run_name."
         )
     if saved:
-        logger.info(f"{'Resuming' if resumed else 'Branching'} from {state_checkpoint}, at step {step}.")
+        logger.info(f"{'Resuming' if resumed else 'Branching'} from {origin.state}, at step {step}.")
         _report_batch(saved.history.phase_of(step), history.phase_of(step), devices)
     if corpus:
-        _report_mixture(corpus, history, row)
+        _report_mixture(corpus, history, saved.rows_done if saved else 0)
     model, eval_loss = config.model.model_dump(mode="json"), saved.eval_loss if saved and resumed else None
     trained = saved.trained if saved else Trained([], [])
     progress = Progress(
         step, position, data_digest, history, schedule_steps, model, eval_loss, trained, saved.frozen if saved else None
     )
-    return Start(config, corpus, manifest, revisions, progress, steps, state_checkpoint, weights_checkpoint)
+    return Start(config, corpus, manifest, revisions, progress, steps, origin.state, origin.weights)
 
 
-def _open_data(config: Config, origin: RunFolder | None) -> tuple[Corpus | None, dict[str, str]]:
+def _open_data(config: Config, origin: Origin) -> tuple[Corpus | None, dict[str, str]]:
     """Host 0 pins the hub datasets, since a branch may move while the hosts start."""
     if config.data.dataset_type == "synthetic":
         return None, {}
-    revisions = origin.read_revisions() if origin else {}
+    revisions = origin.revisions()
     if jax.process_index() == 0:
         evaluated = config.data.eval_sources if config.evaluation.eval_interval > 0 else ()
         for source in (*sources_in_use(config.data), *evaluated):
@@ -130,23 +116,6 @@ def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, st
     require_same("their data", facts, "Give all of them the same files and tokenizer.")
 
 
-def _hold_data(
-    corpus: Corpus | None, saved: Progress, origin: RunFolder, checkpoint: Location | None
-) -> tuple[Corpus | None, Manifest | None, list[int]]:
-    """The corpus as the checkpoint knew it and then the new sources, its manifest, and the sources that have moved."""
-    known, manifest, moved = None, None, []
-    if corpus and saved.data_position:
-        known = (origin.read_manifest() or Manifest.of(corpus)).first(len(saved.data_position["source_rows"]))
-        corpus, manifest = known.hold(corpus, origin.manifest)
-        moved = [at for at, was in enumerate(known.sources) if was.get("root") != manifest.sources[at].get("root")]
-    if saved.data_digest != (known.digest() if known else None if corpus else "synthetic"):
-        raise DataError(
-            f"The checkpoint {checkpoint} was trained on other data, or with other data settings.\n"
-            "To keep only its weights, use a new run_name and load_parameters_path."
-        )
-    return corpus, manifest, moved
-
-
 def _checkpoint_to_resume(config: Config, folder: RunFolder, damaged: Collection[Location]) -> Location | None:
     newest = newest_written(folder.checkpoints, damaged)
     facts = {"the newest checkpoint": newest.name} if newest else {}
@@ -161,17 +130,7 @@ def _checkpoint_to_resume(config: Config, folder: RunFolder, damaged: Collection
             f"Every checkpoint in {folder.checkpoints} is damaged.\n"
             "Restore one from a copy, or move them away to start again from step 0."
         )
-    if newest and not config.checkpoint.enable_checkpointing:
-        raise ConfigError(
-            f"{folder.path} holds checkpoints, and with enable_checkpointing=false its records would be overwritten.\n"
-            "Choose another run_name, or switch checkpointing on to resume."
-        )
     return newest
-
-
-def _given_checkpoint(config: Config, key: str) -> Location | None:
-    given = getattr(config.checkpoint, key)
-    return find_checkpoint(key, given) if given else None
 
 
 def _run_length(config: Config, corpus: Corpus | None, history: History) -> int:
@@ -182,7 +141,7 @@ def _run_length(config: Config, corpus: Corpus | None, history: History) -> int:
         turns = Turns(jax.process_index(), jax.process_count())
         with contextlib.closing(Stream(corpus, turns, writes_ledger=turns.rank == 0)) as stream:
             return history.steps_for(stream.count_rows())
-    return max(config.optimizer.learning_rate_schedule_steps, 0) or DEFAULT_STEPS
+    return default_steps(config)
 
 
 def _schedule_length(config: Config, saved: Progress | None, steps: int) -> int:

@@ -11,15 +11,20 @@ from maxdata.training.checkpoint_paths import can_hold_checkpoints
 
 def check_store(config: Config) -> None:
     """Each host calls this, since each has credentials of its own."""
+    check_checkpoint_place(config)
+    places = {"base_output_directory": config.run.directory, "metrics_file": locate(config.run.metrics_file).parent}
+    for key, place in places.items():
+        if isinstance(place, RemotePath):
+            _try_writing(key, place)
+
+
+def check_checkpoint_place(config: Config) -> None:
     folder = config.run.directory
     if config.checkpoint.enable_checkpointing and not can_hold_checkpoints(folder):
         raise ConfigError(
             f"base_output_directory: Orbax writes checkpoints to a disk or to gs://, not to {folder}.\n"
             "Use one of those, or set enable_checkpointing=false. The data and data_cache_dir can stay where they are."
         )
-    for key, place in {"base_output_directory": folder, "metrics_file": locate(config.run.metrics_file).parent}.items():
-        if isinstance(place, RemotePath):
-            _try_writing(key, place)
 
 
 def _try_writing(key: str, folder: RemotePath) -> None:
