@@ -4,7 +4,6 @@ import dataclasses
 import heapq
 import json
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +12,11 @@ import pydantic
 
 from maxdata.errors import DataError
 from maxdata.report.bins import Bins, Record
-from maxdata.storage import Location, open_file
+from maxdata.storage import Location
+from maxdata.training.growing_files import lines_from_the_end
 
 MOST_MARKS = 200  # Of spikes, and of restarts.
 
-_CHUNK_BYTES = 2**22
 _STEP_KEYS = (
     "learning/loss",
     "learning/raw_grad_norm",
@@ -84,7 +83,7 @@ def read_metrics(path: Location) -> Metrics:
     metrics = Metrics()
     floor = evaluation_floor = math.inf  # Steps from here on have been seen.
     was_launch = False
-    for lines in _lines_from_the_end(path):
+    for lines in _read_lines(path):
         steps, evaluations = [], []
         for line in lines:
             if not (record := _parse(line, metrics)):
@@ -143,19 +142,9 @@ def _parse(line: bytes, metrics: Metrics) -> Record | None:
     return record
 
 
-def _lines_from_the_end(path: Location) -> Iterator[list[bytes]]:
-    """A last line without its newline is still being written, and is left out."""
+def _read_lines(path: Location) -> Iterator[list[bytes]]:
     try:
-        with open_file(str(path)) as file:
-            stop, rest, is_at_end = file.seek(0, os.SEEK_END), b"", True
-            while stop:
-                start = file.seek(max(stop - _CHUNK_BYTES, 0))
-                lines = (file.read(stop - start) + rest).split(b"\n")
-                if is_at_end:
-                    lines.pop()
-                    is_at_end = not lines
-                stop, rest = start, lines.pop(0) if start and lines else b""
-                yield lines[::-1]
+        yield from (lines for lines, _ in lines_from_the_end(path))
     except FileNotFoundError:  # The run has not finished a step.
         return
     except OSError as error:

@@ -15,7 +15,7 @@ from maxdata.storage import Location, RemotePath, open_file, writing
 from maxdata.storage.clients import client_for
 from maxdata.storage.retries import retrying
 
-_TAIL_BYTES, _LONGEST_TAIL_BYTES = 2**16, 2**24
+_TAIL_BYTES, _LONGEST_TAIL_BYTES = 2**16, 2**22
 _LEAST_JOINED_BYTES = 5 * 2**20  # S3 joins nothing smaller.
 _REWRITE_SECONDS = 1.0  # GCS takes one write to an object in this time.
 # A bucket may keep, and bill, each version that was replaced. So a larger object is replaced less often.
@@ -125,21 +125,28 @@ def _pause_seconds(size: int) -> float:
     return min(max(size / _REPLACED_BYTES_PER_SECOND, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
 
-def records_from_the_end(path: Location) -> Iterator[tuple[dict[str, Any], int]]:
-    """The records of a metrics file, each with the offset at which it ends. A kill may have cut the last line."""
-    if not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
-        return
+def lines_from_the_end(path: Location) -> Iterator[tuple[list[bytes], int]]:
+    """Some at a time, with the offset at which they end. A last line without its newline is unfinished, so left out."""
     with open_file(str(path)) as file:
-        start, tail_bytes = file.seek(0, os.SEEK_END), _TAIL_BYTES
-        unread_end = start
+        start = end = file.seek(0, os.SEEK_END)
+        tail_bytes = _TAIL_BYTES
         while start:
             start, tail_bytes = file.seek(max(start - tail_bytes, 0)), min(2 * tail_bytes, _LONGEST_TAIL_BYTES)
-            *lines, cut_line = file.read(unread_end - start).split(b"\n")
-            unread_end -= len(cut_line)
-            for line in reversed(lines[1:] if start else lines):
-                record = None
-                with contextlib.suppress(ValueError):
-                    record = json.loads(line)
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    yield record, unread_end
-                unread_end -= len(line) + 1
+            *lines, cut_line = file.read(end - start).split(b"\n")
+            lines, end = lines[1:] if start else lines, end - len(cut_line)
+            yield lines[::-1], end
+            end -= sum(map(len, lines)) + len(lines)
+
+
+def records_from_the_end(path: Location) -> Iterator[tuple[dict[str, Any], int]]:
+    """The records of a metrics file, each with the offset at which it ends."""
+    if not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
+        return
+    for lines, end in lines_from_the_end(path):
+        for line in lines:
+            record = None
+            with contextlib.suppress(ValueError):
+                record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record, end
+            end -= len(line) + 1
