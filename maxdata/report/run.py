@@ -21,9 +21,9 @@ from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.report.documents import RowText, read_row, require_place, sample_lengths
 from maxdata.report.metrics import Metrics, read_metrics
-from maxdata.storage import Location, read_document
+from maxdata.storage import Location
 from maxdata.training.replay import follow_run
-from maxdata.training.run_folder import ACCOUNTING_VERSION, RunFolder
+from maxdata.training.run_folder import RunFolder
 
 SPIKES_WITH_TEXT, ROWS_PER_SPIKE = 20, 3
 _SAMPLED_BLOCKS, _MOST_BLOCKS_PER_SOURCE = 64, 16
@@ -61,8 +61,7 @@ def read_run(path: Location, given: Config | None = None) -> Run:
         run.sources = [source["name"] for source in manifest.sources]
         first_stage = Stage(0, [source["weight"] for source in manifest.sources])  # Version 1 kept no others.
         run.history = dataclasses.replace(run.history, stages=run.history.stages or [first_stage])
-    if folder.read_accounts():
-        stored = read_document(path / "data" / "accounting.json", ACCOUNTING_VERSION)
+    if stored := folder.read_accounting():
         run.accounts, run.accounted_steps = stored["sources"], stored["steps_done"]
         run.counted_from_step = stored["trained_counted_from_step"]
     if corpus := run.metrics.latest and _find_corpus(run, saved, given):

@@ -72,8 +72,8 @@ class RunFolder:
         steps = {"steps_done": progress.steps_done, "trained_counted_from_step": progress.trained.from_step}
         write_document(self._accounting, ACCOUNTING_VERSION, steps | {"sources": accounts})
 
-    def read_accounts(self) -> list[Account] | None:
-        return read_document(self._accounting, ACCOUNTING_VERSION)["sources"] if self._has(self._accounting) else None
+    def read_accounting(self) -> dict[str, Any] | None:
+        return read_document(self._accounting, ACCOUNTING_VERSION) if self._has(self._accounting) else None
 
     def latest_steps(self) -> Iterator[dict[str, Any]]:
         """The metrics of the training steps, the newest first."""

@@ -84,8 +84,8 @@ class TrainedModel:
     def is_for_chats(self) -> bool:
         """It was trained on chats here, or is a published model with a template."""
         if self.folder and self.config.data.use_sft:
-            accounts = self.folder.read_accounts()
-            if accounts is None or any(account.get("examples") for account in accounts):
+            stored = self.folder.read_accounting()
+            if stored is None or any(account.get("examples") for account in stored["sources"]):
                 return True
         is_given = (
             self.config.model.load_hf_model or self.config.data.chat_template or self.config.data.chat_template_path
