@@ -81,9 +81,8 @@ class ChunkCounter:
         kept = np.bincount(plan.pieces[:, 0], plan.pieces[:, 2], len(lengths)).astype(int)
         counts = Counts(tally_with_cuts(block, self.config), Counter(lengths.tolist()))
         rows: float = plan.rows
-        if (
-            rows and self.config.packing and self.block_share < 1
-        ):  # A block's last row is part empty, whatever its size.
+        if rows and self.config.packing and self.block_share < 1:
+            # A block's last row is part empty, whatever its size.
             fills = np.add.reduceat(plan.pieces[:, 2], plan.row_starts[:-1]) / length
             rows -= (1 - self.block_share) * float(fills.mean() - fills.min())
         cut = int(np.count_nonzero(kept < lengths - 1))

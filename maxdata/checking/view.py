@@ -1,17 +1,15 @@
 """The findings as text for a terminal of any width."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from maxdata.checking.findings import Findings
 from maxdata.credentials import without_secrets
 from maxdata.log import printable
-
-Findings = dict[str, Any]
 
 _WIDEST_PROSE = 100
 _DEVICES = {

@@ -9,11 +9,9 @@ from maxdata.log import logger
 _FILE_KEYS = {"grain_train_files", "grain_train_mixture_config_path", "sources"}
 
 
-def check_across_sections(config: Config, given: set[str], trains: bool) -> Config:
-    """`given` are the keys that the user has set."""
+def check_across_sections(config: Config, given: set[str]) -> None:
+    """For a config that trains. `given` are the keys that the user has set."""
     data = config.data
-    if not trains:
-        return config
     check_length(config)
     if "lora.enable_lora" in given and not config.model.lora_rank:
         raise ConfigError("lora.enable_lora needs a lora_rank, such as 16.")
@@ -28,7 +26,7 @@ def check_across_sections(config: Config, given: set[str], trains: bool) -> Conf
     if 0 < config.batch.expansion_factor_real_data < 1:
         logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
     if data.dataset_type == "synthetic":
-        return config
+        return
     if data.dataset_type == "grain" and data.hf_path:
         if not given & _FILE_KEYS:
             raise ConfigError("hf_path is read only with dataset_type=hf. Add that.")
@@ -37,7 +35,6 @@ def check_across_sections(config: Config, given: set[str], trains: bool) -> Conf
         raise ConfigError("grain_train_files is empty. Set it to a file, a folder or a glob.")
     _check_mixture(data)
     _check_evaluation(data, config.evaluation.eval_interval)
-    return config
 
 
 def check_length(config: Config) -> None:
@@ -65,10 +62,9 @@ def _check_mixture(data: DataConfig) -> None:
 
 def _check_evaluation(data: DataConfig, interval: int) -> None:
     key = "hf_eval_files" if data.dataset_type == "hf" else "grain_eval_files"
-    holds_out = data.held_out_fraction or any(source.held_out_fraction for source in data.train_sources)
-    if interval > 0 and not data.eval_sources and not holds_out:
+    if interval > 0 and not data.eval_sources and not data.holds_out:
         raise ConfigError(
             f"eval_interval is set, but {key} is empty. Name the files to evaluate on, or set held_out_fraction."
         )
-    if interval <= 0 and (data.eval_sources or holds_out):
+    if interval <= 0 and (data.eval_sources or data.holds_out):
         logger.warning(f"{key if data.eval_sources else 'The held-out share'} is not used until eval_interval is set.")

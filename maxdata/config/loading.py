@@ -88,8 +88,11 @@ def _validate(settings: Settings, trains: bool) -> Config:
     data = sections["data"]
     sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources})
     configure(data.access)
-    given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
-    return check_across_sections(Config(**sections), given, trains)
+    config = Config(**sections)
+    if trains:
+        given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
+        check_across_sections(config, given)
+    return config
 
 
 def _fine_tuning_rate(model: ModelConfig) -> float:

@@ -207,6 +207,10 @@ class DataConfig(_Rows):
         return Access(self.storage_timeout_seconds, self.storage_attempts, self.hf_access_token, dict(self.secrets))
 
     @property
+    def holds_out(self) -> bool:
+        return any(self.held_out_fraction or source.held_out_fraction for source in self.train_sources)
+
+    @property
     def skipped_steps(self) -> list[range]:
         return [range(*map(int, text.split(":"))) for text in self.skip_data_steps]
 

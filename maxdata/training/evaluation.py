@@ -51,15 +51,12 @@ def has_reached_target(loss: float | None, config: EvalConfig) -> bool:
 def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
     """On what the run evaluates on: its evaluation files, and any held-out share."""
     config, data = model.config, model.config.data
-    holds_out = data.train_sources and (
-        data.held_out_fraction or any(each.held_out_fraction for each in data.train_sources)
-    )
-    if not data.eval_sources and not holds_out and data.dataset_type != "synthetic":
+    if not data.eval_sources and not data.holds_out and data.dataset_type != "synthetic":
         raise ConfigError("grain_eval_files is empty. Name the files to evaluate on.")
     key = "eval_per_device_batch_size" if config.batch.eval_per_device_batch_size else "per_device_batch_size"
     layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
     revisions = model.folder.read_revisions() if model.folder else {}
-    corpus = eval_corpus(config, revisions, follow_run(config)[0] if holds_out else None)
+    corpus = eval_corpus(config, revisions, follow_run(config)[0] if data.holds_out else None)
     programs = Programs(with_kernel(config, mesh), config.optimizer, mesh, token_lengths(corpus, config.vocab_size))
     with contextlib.closing(Evaluator(config, programs, layout, corpus)) as evaluator:
         return evaluator(model.load(mesh))
