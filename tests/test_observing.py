@@ -2,7 +2,6 @@
 
 import sys
 import types
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from maxdata import ConfigError, load_config
 from maxdata.distributed.hardware import memory_metrics, peak_teraflops
 from maxdata.storage import list_tree, locate
 from maxdata.training.profiler import Profiler
-from maxdata.training.wandb_sink import WeightsAndBiases
+from maxdata.training.wandb_sink import check_wandb
 
 
 @pytest.mark.parametrize(
@@ -58,4 +57,4 @@ def test_a_trace_holds_the_chosen_steps_even_if_the_run_ends_first(gs, caplog, e
 def test_a_missing_wandb_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ConfigError, match=r"Install maxdata\[wandb\]"):
-        WeightsAndBiases(load_config("base.yml", "enable_wandb=true"), Path("run"), 0)
+        check_wandb(load_config("base.yml", "enable_wandb=true").observing)

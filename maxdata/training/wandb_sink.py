@@ -28,7 +28,6 @@ def check_wandb(config: ObservingConfig) -> None:
 
 class WeightsAndBiases(Sink):
     def __init__(self, config: Config, run_folder: Location, first_step: int) -> None:
-        check_wandb(config.observing)
         import wandb
 
         self._has_failed = False
