@@ -163,5 +163,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Compiling would take most of the time.
     with tempfile.TemporaryDirectory() as directory:
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{directory}/jax_cache")
         drill(Path(directory), arguments.faults, arguments.seed)
