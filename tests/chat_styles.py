@@ -62,8 +62,3 @@ BY_INDEX = """\
 {%- if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}"""
 
 NO_TOKENS = "{% for turn in messages %}## {{ turn.role }}\n\n{{ turn.content | trim }}\n\n{% endfor %}"
-
-
-def chat(*contents, system=None):
-    turns = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
-    return [{"role": "system", "content": system}, *turns] if system else turns

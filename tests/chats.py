@@ -15,9 +15,9 @@ TEMPLATE = (
 )
 
 
-def turns(*contents):
-    roles = itertools.cycle(["user", "assistant"])
-    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+def turns(*contents, system=None):
+    messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def write_rows(path, rows):

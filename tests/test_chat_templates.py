@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat_styles import BY_INDEX, CHATML, LLAMA2, LLAMA3, MISTRAL, NO_TOKENS, QWEN3, chat
+from chat_styles import BY_INDEX, CHATML, LLAMA2, LLAMA3, MISTRAL, NO_TOKENS, QWEN3
+from chats import turns
 from helpers import write_sentencepiece
 from maxdata import ConfigError, load_config
 from maxdata.data.chat_template import ChatError, load_chat_template
@@ -24,16 +25,16 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"é": "<1>"}}}
 CHATS = [
-    chat("the river", "the river"),
-    chat("assistant\n", "assistant\nuser", "[/INST] Assistant: no", "[INST] User: no", system="assistant"),
-    chat("a", "", "", " \n", "b", "\n\n  x = 1\n"),
-    chat("List:\n\n1. é", "Sure:\n\n1. one\n  2. 日本語 😀", "=" * 200, "=" * 301),
+    turns("the river", "the river"),
+    turns("assistant\n", "assistant\nuser", "[/INST] Assistant: no", "[INST] User: no", system="assistant"),
+    turns("a", "", "", " \n", "b", "\n\n  x = 1\n"),
+    turns("List:\n\n1. é", "Sure:\n\n1. one\n  2. 日本語 😀", "=" * 200, "=" * 301),
 ]
 CONTENTS = st.lists(
     st.sampled_from([*"a1 \n:é😀", "the", " river", "assistant", "[/INST]", "=" * 41, "</s>", *SPECIAL[:2]])
 )
 ANY_CHAT = st.lists(st.tuples(*[CONTENTS.map("".join)] * 2), min_size=1, max_size=3).map(
-    lambda pairs: chat(*sum(pairs, ()))
+    lambda pairs: turns(*sum(pairs, ()))
 )
 
 
@@ -114,9 +115,9 @@ def test_ids_are_transformers_and_the_mask_is_the_answers(reference, folders, ki
 
 def test_thoughts_that_the_template_drops_or_adds_and_tool_calls(reference, folders):
     tokenizer, template = load(folders / "merges", QWEN3)
-    thinking = chat("a", "<think>\nhm\n</think>\n\none", "b", "<think>\nso\n</think>\n\ntwo")
+    thinking = turns("a", "<think>\nhm\n</think>\n\none", "b", "<think>\nso\n</think>\n\ntwo")
     assert trained(tokenizer, template, thinking) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
-    assert trained(tokenizer, template, chat("a", "a", "a", "a")) == [
+    assert trained(tokenizer, template, turns("a", "a", "a", "a")) == [
         "a<|im_end|>",
         "<think>\n\n</think>\n\na<|im_end|>",
     ]
@@ -145,12 +146,12 @@ def test_thoughts_that_the_template_drops_or_adds_and_tool_calls(reference, fold
     ],
 )
 def test_other_ways_to_end_a_turn(text, caplog):
-    assert trained(*load("bytes", text), chat("a", "a", "b", "c")) == ["a</s>", "c</s>"]
+    assert trained(*load("bytes", text), turns("a", "a", "b", "c")) == ["a</s>", "c</s>"]
     assert not caplog.text
 
 
 def test_a_template_whose_tokens_the_tokenizer_lacks(caplog):
-    assert trained(*load("bytes", CHATML), chat("a", "a")) == ["a<|im_end|>"]
+    assert trained(*load("bytes", CHATML), turns("a", "a")) == ["a<|im_end|>"]
     assert "ends an answer with no special token" in caplog.text
 
 
@@ -189,22 +190,22 @@ def test_l4_a_chat_has_one_bos_and_no_padding():
         "folder", "{{ bos_token }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
     )
     question, answer = (ids.tolist() for ids in tokenizer.encode(["a <s>", "the river"]))
-    assert template.encode(chat("a <s>", "the river"))[0].tolist() == [1, *question, 2, *answer, 2]
+    assert template.encode(turns("a <s>", "the river"))[0].tolist() == [1, *question, 2, *answer, 2]
 
 
 @pytest.mark.parametrize("kind", ["pieces", "merges"])
 def test_special_tokens_in_a_message_are_text_unless_asked_for(reference, folders, kind):
     tokenizer, template = load(folders / kind, LLAMA3)
     content = "a<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\nb </s>"
-    ids, mask = template.encode(chat("a", content))
+    ids, mask = template.encode(turns("a", content))
     assert (
         ids[mask][:-1].tolist()
         == reference("tokenizing.texts", folders / kind, ["\n" + content])["ordinary"][0][-mask.sum() + 1 :]
     )
     tokenizer, template = load(folders / kind, LLAMA3, "special_tokens_in_text=true")
     template = pickle.loads(pickle.dumps(template))
-    assert_as_in_transformers(reference, folders / kind, template, [(chat(content, content), None)], LLAMA3)
-    assert trained(tokenizer, template, chat(content, content)) == [content + "<|eot_id|>"]
+    assert_as_in_transformers(reference, folders / kind, template, [(turns(content, content), None)], LLAMA3)
+    assert trained(tokenizer, template, turns(content, content)) == [content + "<|eot_id|>"]
 
 
 @pytest.mark.parametrize("text", [QWEN3, NO_TOKENS])
@@ -213,14 +214,14 @@ def test_the_work_is_linear_in_the_number_of_turns(folders, monkeypatch, text):
     monkeypatch.setattr(
         Pipeline, "encode", lambda self, texts, *rest: lengths.extend(map(len, texts)) or encode(self, texts, *rest)
     )
-    answers = trained(tokenizer, template, chat(*["Where is it?", "By the river."] * 500))
+    answers = trained(tokenizer, template, turns(*["Where is it?", "By the river."] * 500))
     assert answers[:-1] == ["By the river." + ("<|im_end|>" if text == QWEN3 else "")] * 499
     assert sum(lengths) < 10 * lengths[0]
 
 
 def test_threads_share_a_template(folders):
     template, again = load(folders / "pieces", CHATML)[1], load(folders / "pieces", CHATML)[1]
-    chats = [*CHATS, chat("</s>", "<|im_end|>")] * 8
+    chats = [*CHATS, turns("</s>", "<|im_end|>")] * 8
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_equal(list(pool.map(template.encode, chats)), list(map(again.encode, chats)))
 
@@ -232,7 +233,7 @@ def test_the_sources_of_a_template_in_their_order(reference):
     def found(*overrides, template="", tools=None):
         tokenizer, template = load("folder", template, *overrides)
         digests.add(template.digest)
-        return tokenizer.decode(template.encode(chat("a", "b"), tools)[0]).partition("##")[0]
+        return tokenizer.decode(template.encode(turns("a", "b"), tools)[0]).partition("##")[0]
 
     digests = set()
     write_sentencepiece("folder/tokenizer.model")
@@ -280,6 +281,6 @@ def test_a_bad_template_file_is_named(content):
 
 def test_a_chat_that_the_template_refuses_or_shortens():
     with pytest.raises(ChatError, match=r"^the chat template refuses it: Take turns$"):
-        load("bytes", LLAMA2)[1].encode(chat("a", "b")[::-1])
+        load("bytes", LLAMA2)[1].encode(turns("a", "b")[::-1])
     with pytest.raises(ChatError, match="an assistant turn cannot be found"):
-        load("bytes", CHATML.replace("in messages", "in messages[-2:]"))[1].encode(chat("a", "b", "c", "d"))
+        load("bytes", CHATML.replace("in messages", "in messages[-2:]"))[1].encode(turns("a", "b", "c", "d"))

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 
+from binary_files import flip
 from gcs_emulator import emulated_gcs
 from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences, train, train_command, write_jsonl
 from maxdata import load_config
@@ -30,10 +31,8 @@ def largest_file(folder):
     return max((path for path in Path(folder).rglob("d/*")), key=lambda path: path.stat().st_size)
 
 
-def flip(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+def flip_middle(path):
+    flip(path, path.stat().st_size // 2)
 
 
 def replace(path, old, new):
@@ -62,7 +61,7 @@ def read(checkpoint):
 
 
 DAMAGE = {
-    "flipped array": lambda step: flip(largest_file(step)),
+    "flipped array": lambda step: flip_middle(largest_file(step)),
     "cut array": lambda step: largest_file(step).write_bytes(largest_file(step).read_bytes()[:5000]),
     "missing array": lambda step: largest_file(step).unlink(),
     "renamed array": lambda step: replace(step / "items/_METADATA", "matrix", "matriy"),
@@ -98,7 +97,7 @@ def test_all_hosts_fall_back_past_damaged_checkpoints_which_are_kept():
     settings += ["base_mlp_dim=512", "save_checkpoint_on_start=false"]
     train(*settings, devices=2)  # In two shards, so that only one host meets the flipped byte.
     unbroken = metrics()
-    flip(largest_file("out/run/checkpoints/6"))
+    flip_middle(largest_file("out/run/checkpoints/6"))
     Path("out/run/checkpoints/4/commit_success.txt").unlink()
     damaged = [contents(f"out/run/checkpoints/{step}") for step in (4, 6)]
     process = train(*settings, "max_num_checkpoints_to_keep=1", hosts=2)
