@@ -150,7 +150,7 @@ class Block:
         return start + offset - offset % self._page_tokens, start + (stop if stop < length else length)
 
     def _whole_span(self) -> tuple[int, int]:
-        return int(np.min(self._starts)), int((self.document_tokens + self._starts).max())
+        return min(self._starts), int((self.document_tokens + self._starts).max())
 
     def _hold_whole(self, content: bytes) -> None:
         """In a file without a name, whose pages the system can reclaim. Without room for it, ranges will do."""
@@ -158,7 +158,7 @@ class Block:
             file.write(content)
             file.flush()
             self._tokens = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), self._dtype)
-            self._starts = (np.asarray(self._starts) - np.min(self._starts)).data
+            self._starts = (np.asarray(self._starts) - min(self._starts)).data
 
     def _read_front(self, path: Location, content: memoryview | None) -> int:
         def read(start: int, stop: int) -> bytes | memoryview:
