@@ -6,7 +6,7 @@ import pytest
 from helpers import TINY_MODEL, last_wins
 from maxdata import load_config
 from maxdata.data.gather import gather
-from maxdata.model.decoder import decoder_with, initial_weights, training_flops_per_token
+from maxdata.model.decoder import Decoder, decoder_with, initial_weights, training_flops_per_token
 from maxdata.model.loss import summed_loss
 
 RANDOM = np.random.default_rng(0)
@@ -136,6 +136,20 @@ def gradient_program(batch, *overrides):
 def test_the_full_logits_never_exist():
     compiled = gradient_program(gather([[B]], 4, 128), "vocab_size=20000", "num_vocab_tiling=16")
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 128 * 20000 * 4 / 2
+
+
+@pytest.mark.parametrize("setting", ["logits_via_embedding=false", "logits_via_embedding=true", "lora_rank=2"])
+def test_groups_of_rows_and_tiles_of_the_head_save_memory_and_change_no_gradient(setting, monkeypatch):
+    """The last of three tiles overlaps the second, and targets lie in each. Three groups have two rows each."""
+    ids = np.random.default_rng(2).integers(9000, size=(6, 250))
+    batch = gather([[row[:100], row[100:]] for row in ids], 6, 256)
+    settings = ["vocab_size=9000", "remat_policy=full", "num_vocab_tiling=2", "load_parameters_path=unread", setting]
+    weights, in_pieces = random_weights(model_config(*settings)), gradient_program(batch, *settings)
+    monkeypatch.setattr(Decoder, "works_in_pieces", False)
+    whole = gradient_program(batch, *settings)
+    actual, expected = in_pieces(weights), whole(weights)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), actual, expected)
+    assert in_pieces.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes
 
 
 def test_remat_and_scan_change_memory_but_not_gradients():

@@ -14,7 +14,7 @@ from maxdata.model.attention import Cache
 from maxdata.model.kernels import attend
 from maxdata.model.layer import Layer, Norm, normal
 from maxdata.model.lora import Weights, initial_adapters
-from maxdata.model.sharding import by_rows, weight_shardings
+from maxdata.model.sharding import by_rows, is_one_cpu, weight_shardings
 
 # What each remat policy keeps for the backward pass, besides a layer's input.
 _KEPT = {
@@ -26,6 +26,7 @@ _KEPT = {
     "minimal": ("qkv", "attention_out", "mlp_out", "mlp_in"),
     "minimal_with_context": ("qkv", "attention_out", "mlp_out", "mlp_in", "context"),
 }
+_LEAST_GROUP_TOKENS = 512  # Each group of rows passes over a layer's weights and their gradient.
 
 
 class Parameters(NamedTuple):
@@ -64,18 +65,31 @@ class Decoder(nnx.Module):
         """The final hidden states, [rows, length, width]. `logits` takes any run of them."""
         config = self.config
 
-        def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
-            layer, adapters = parts
+        def to_rows(layer: Layer, adapters: Weights, rows: tuple[jax.Array, ...]) -> jax.Array:
+            x, positions, segments = rows
             query, key, value = layer.before_attention(x, positions, adapters)
             context = attend(config, query, key, value, segments)
-            return layer.after_attention(x, context, adapters), None
+            return layer.after_attention(x, context, adapters)
 
         if config.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[config.remat_policy])
-            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not config.scan_layers)
+            to_rows = jax.checkpoint(to_rows, policy=policy, prevent_cse=not config.scan_layers)
+        groups = _row_groups(*tokens.shape) if self.works_in_pieces else 1
+
+        def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
+            if groups == 1:
+                return to_rows(*parts, (x, positions, segments)), None
+            grouped = tuple(array.reshape(groups, -1, *array.shape[1:]) for array in (x, positions, segments))
+            return jax.lax.map(functools.partial(to_rows, *parts), grouped).reshape(x.shape), None
+
         x = self._embed(tokens, positions)
         x, _ = jax.lax.scan(apply, x, (self.layers, adapters or {}), unroll=not config.scan_layers)
         return self.final_norm(x)
+
+    @property
+    def works_in_pieces(self) -> bool:
+        """A CPU is as fast on some rows or columns at a time, which saves memory but takes longer to compile."""
+        return self.config.remat_policy == "full" and is_one_cpu()
 
     def extend(self, tokens: jax.Array, cache: Cache, adapters: Weights) -> tuple[jax.Array, Cache]:
         """The same for tokens that follow those in the cache, and the cache with them in it."""
@@ -109,6 +123,11 @@ class Decoder(nnx.Module):
         """[rows, length, vocabulary] in float32."""
         logits = jnp.einsum("bld,dv->blv", *self.head_operands(hidden), preferred_element_type=jnp.float32)
         return by_rows(logits * self.config.logit_scale, tensor_dimension=2)
+
+
+def _row_groups(rows: int, length: int) -> int:
+    most = min(rows, max(rows * length // _LEAST_GROUP_TOKENS, 1))
+    return next(count for count in range(most, 0, -1) if rows % count == 0)
 
 
 def initial_weights(config: ModelConfig) -> Weights:

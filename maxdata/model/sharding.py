@@ -81,6 +81,10 @@ def device_kind() -> str:
     return str(device.device_kind if device else jax.default_backend()).lower()
 
 
+def is_one_cpu() -> bool:
+    return device_kind() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def head_axes(heads: int) -> tuple[str, ...]:
     return _dividing(heads, _HEAD_AXES, jax.sharding.get_abstract_mesh())
 

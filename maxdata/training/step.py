@@ -47,8 +47,7 @@ class Programs:
     def create_state(self, given: Parameters | None = None) -> TrainState:
         """What is not given is drawn at random. Each device creates only its own shards."""
         # It runs once, and on a CPU it would take longer to optimise than to run.
-        level, is_cpu = "xla_backend_optimization_level", self._mesh.devices.flat[0].platform == "cpu"
-        options = {level: 1} if is_cpu and level not in os.environ.get("XLA_FLAGS", "") else None
+        options = self._cpu_option("xla_backend_optimization_level", 1)
         create = jax.jit(self._initial_state, out_shardings=self._shardings, donate_argnums=0, compiler_options=options)
         return create(given or Parameters({}, {}))
 
@@ -66,11 +65,14 @@ class Programs:
             metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
             return state, metrics | optimizer_metrics | self._row_sizes(batch)
 
+        # The usual order of a CPU's work makes all buffers of zeros at the start. Unrolled layers do better with it.
+        lean_order = self._cpu_option("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
         return jax.jit(
             self._on_mesh(train_step),
             in_shardings=(self._shardings, layout.sharding),
             out_shardings=(self._shardings, self._replicated),
             donate_argnums=0,
+            compiler_options=lean_order if self._model.scan_layers and self._mesh.size == 1 else None,
         )
 
     def eval_step(self, layout: BatchLayout, by_token: bool = False) -> Any:
@@ -90,8 +92,7 @@ class Programs:
         divisor = jnp.maximum(targets, 1)
 
         def loss(params: Weights, microbatch: Batch) -> tuple[jax.Array, TokenLosses]:
-            total, losses = self._loss(dataclasses.replace(state, params=params).parameters, microbatch)
-            return total / divisor, losses
+            return self._loss(dataclasses.replace(state, params=params).parameters, microbatch, divisor)
 
         def accumulate(total: Weights, microbatch: Batch) -> tuple[Weights, TokenLosses]:
             gradients, losses = jax.grad(loss, has_aux=True)(state.params, microbatch)
@@ -109,12 +110,14 @@ class Programs:
             "row_loss": rows["row_loss"],
         }
 
-    def _loss(self, parameters: Parameters, batch: Batch) -> tuple[jax.Array, TokenLosses]:
+    def _loss(
+        self, parameters: Parameters, batch: Batch, divisor: jax.Array | int = 1
+    ) -> tuple[jax.Array, TokenLosses]:
         batch = jax.tree.map(lambda field: jnp.maximum(field, 0), batch)  # Placeholders become padding.
         model, is_trained = decoder_with(self._model, parameters.weights), batch["targets_segmentation"] > 0
         with precision_of(self._model):
             hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"], parameters.adapters)
-            return summed_loss(model, hidden, batch["targets"], is_trained, self._optimizer.z_loss_multiplier)
+            return summed_loss(model, hidden, batch["targets"], is_trained, self._optimizer.z_loss_multiplier, divisor)
 
     def _row_losses(self, microbatches: TokenLosses) -> Metrics:
         loss, squares = (_in_batch_order(jnp.sum(tokens, axis=-1)) for tokens in microbatches)
@@ -124,6 +127,11 @@ class Programs:
         is_trained = batch["targets_segmentation"] > 0
         lengths = 0 if self._token_lengths is None else jnp.asarray(self._token_lengths)[batch["targets"]]
         return {"row_targets": jnp.sum(is_trained, axis=1), "row_bytes": jnp.sum(lengths * is_trained, axis=1)}
+
+    def _cpu_option(self, name: str, value: str | int) -> dict[str, str | int] | None:
+        """The user's own flag goes first."""
+        is_cpu = self._mesh.devices.flat[0].platform == "cpu"
+        return {name: value} if is_cpu and name not in os.environ.get("XLA_FLAGS", "") else None
 
     def _on_mesh(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
