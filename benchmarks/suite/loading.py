@@ -101,6 +101,7 @@ class Loading:
     def __init__(self, work: Workspace) -> None:
         self._work = work
         self._epochs = functools.cache(self._read)
+        self.tokenizer = functools.cache(self._tokenize)
 
     def _read(self, loader: Loader) -> list[Figures]:
         """maxdata reads twice, and so finds its cache cold and then warm."""
@@ -122,9 +123,9 @@ class Loading:
         (figures,) = self._epochs(LEVANTER)
         return figures["tokens"] / figures["build_seconds"]
 
-    def tokenizer_alone(self) -> float:
+    def _tokenize(self, task: str) -> float:
         settings = _settings(self._work, OURS_GPT2, self._work.files("jsonl"), "")
-        jobs = [self._work.job("tokenizer", "encode", [*settings, f"batch_size={size}"]) for size in (256, 4096)]
+        jobs = [self._work.job("tokenizer", task, [*settings, f"batch_size={size}"]) for size in (256, 4096)]
         return max(_require_all_tokens(self._work, OURS_GPT2, *self._work.run(job))["rate"] for job in jobs)
 
     def peak_memory(self, copies: int) -> float:

@@ -22,7 +22,7 @@ class Row:
     work: str
     against: str
     unit: str
-    target: float
+    target: float | None  # None for a row that only explains another.
     measure: Measure
     needs_tpu_compiler: bool = False  # Its figures are exact, so they are not repeated.
 
@@ -70,7 +70,11 @@ ROWS = {
     ),
     "cold-tokenizer": Row(
         "Raw text to batches, cold cache, GPT-2's `tokenizer.json`", "The tokenizer alone", "tokens/s", 0.8,
-        _alternating(lambda read: read.cold(OURS_GPT2), Loading.tokenizer_alone),
+        _alternating(lambda read: read.cold(OURS_GPT2), lambda read: read.tokenizer("encode")),
+    ),
+    "cold-limit": Row(
+        "The limit of that: only loading the tokenizer, parsing and encoding", "The tokenizer alone", "tokens/s", None,
+        _alternating(lambda read: read.tokenizer("read"), lambda read: read.tokenizer("encode")),
     ),
     "warm-maxtext": Row(
         "Warm cache to device batches", "MaxText on token ids, tuned", "tokens/s", 20,

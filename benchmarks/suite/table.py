@@ -22,7 +22,7 @@ def ratios(result: Result) -> list[float]:
 
 def is_met(row: Row, result: Result) -> bool:
     ratio = statistics.median(ratios(result))
-    return ratio <= row.target if row.less_is_better else ratio >= row.target
+    return row.target is None or (ratio <= row.target if row.less_is_better else ratio >= row.target)
 
 
 def describe_setting(work: Workspace) -> str:
@@ -57,7 +57,8 @@ def as_markdown(results: dict[str, Result]) -> str:
         figures = [spread(list(side), row.unit) for side in zip(*result["pairs"], strict=True)]
         target = f"{row.target}× or {'less' if row.less_is_better else 'more'}"
         verdict = "met" if is_met(row, result) else "**missed**"
-        cells = [row.work, row.against, *figures, spread(ratios(result), "×"), target, verdict, len(result["pairs"])]
+        judged = [target, verdict] if row.target else ["", ""]
+        cells = [row.work, row.against, *figures, spread(ratios(result), "×"), *judged, len(result["pairs"])]
         lines.append(f"| {' | '.join(map(str, cells))} |")
         settings.setdefault(result["setting"], []).append(f"`{name}`")
         for side, packages in result["versions"].items():

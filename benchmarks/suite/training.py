@@ -45,6 +45,9 @@ MAXTEXT_CANDIDATES = {  # Without tiles, the small model's step takes about 40% 
     LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"]],
 }
 
+# MaxText's fastest step recomputes its layers too, despite remat_policy=none. The large model would pay for it in time.
+OUR_SETTINGS = {SMALL: ["remat_policy=full"], LARGE: []}
+
 Run = tuple[str, list[str]]  # A side and its settings.
 
 
@@ -108,16 +111,14 @@ class Training:
 
     def _step(self, model: Model) -> list[Figures]:
         fastest = _maxtext_trials(self._work, model)[0]
-        ours, theirs = _train(self._work, model, [("maxdata", []), ("maxtext", fastest["settings"])])
+        ours, theirs = _train(self._work, model, [("maxdata", OUR_SETTINGS[model]), ("maxtext", fastest["settings"])])
         require_same_model(ours, theirs)
         return [ours, theirs]
 
     def start(self) -> list[Figures]:
         """The settings that give MaxText its fastest step need not give it its fastest start."""
-        (ours, theirs), trials = self.step(SMALL), _maxtext_trials(self._work, SMALL)
-        if (quickest := min(trials, key=first_step)) is not trials[0]:
-            (theirs,) = _train(self._work, SMALL, [("maxtext", [*quickest["settings"], "steps=1"])])
-        return [ours, theirs]
+        quickest = min(_maxtext_trials(self._work, SMALL), key=first_step)
+        return _train(self._work, SMALL, [("maxdata", ["steps=1"]), ("maxtext", [*quickest["settings"], "steps=1"])])
 
     @functools.cached_property
     def overheads(self) -> dict[str, list[float]]:
