@@ -1,6 +1,10 @@
 """Train a model, or resume the run of the same name."""
 
 import argparse
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
 
 from maxdata import sigterm
 from maxdata.commands.arguments import add_config_arguments, config_from
@@ -15,7 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     sigterm.hold()
     config = config_from(arguments)
-    from maxdata.training.job import train  # Only now, so that a mistake in the config does not wait for JAX.
+    with _sparing_the_collector() if "jax" not in sys.modules else contextlib.nullcontext():
+        from maxdata.training.job import train  # Only now, so that a mistake in the config does not wait for JAX.
 
     train(config)
     return 0
+
+
+@contextlib.contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """Imports make many objects and no garbage. Each full collection would go through them, now and between steps."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
