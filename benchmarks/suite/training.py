@@ -30,8 +30,8 @@ class Model:
         return [*shape, *heads, f"per_device_batch_size={self.rows}", "max_target_length=256", f"steps={self.steps}"]
 
 
-SMALL = Model("21M", width=256, layers=4, mlp=1024, rows=8, steps=5)
-LARGE = Model("150M", width=768, layers=12, mlp=2560, rows=2, steps=3)
+SMALL = Model("21M", width=256, layers=4, mlp=1024, rows=8, steps=9)
+LARGE = Model("150M", width=768, layers=12, mlp=2560, rows=2, steps=5)
 # A fifth of SMALL in weights and in FLOPs a step, so that a whole checkpoint period is soon over.
 QUICK = Model("4M", width=256, layers=4, mlp=1024, rows=4, steps=CHECKPOINT_PERIOD + 1, vocabulary=384)
 
