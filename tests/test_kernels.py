@@ -12,7 +12,7 @@ from helpers import TINY_MODEL, last_wins
 from maxdata import ConfigError, create_mesh, load_config
 from maxdata.data.gather import gather
 from maxdata.distributed.layout import BatchLayout
-from maxdata.model import kernels
+from maxdata.model import cpu_attention, kernels
 from maxdata.training.kernel_choice import kernel_error, with_kernel
 from maxdata.training.step import Programs
 
@@ -50,6 +50,25 @@ def test_l1_splash_and_context_parallelism_give_the_loss_and_gradients_of_the_re
     for attention in ("flash", "dot_product"):
         actual = gradients(*shape, f"attention={attention}", *meshes)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=3e-7), actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "key_heads", "window"), [(1, 2, 2, 0), (515, 4, 1, 0), (800, 6, 2, 40), (1030, 2, 2, 300)]
+)
+def test_l1_attention_in_blocks_gives_the_output_and_gradients_of_the_reference(length, heads, key_heads, window):
+    generator = np.random.default_rng(length)
+    *inputs, slope = (
+        generator.normal(size=(3, length, count, 8)).astype("f4") for count in (heads, key_heads, key_heads, heads)
+    )
+    segments = 1 + np.cumsum(generator.random((3, length)) < np.array([[0], [0.004], [0.3]]), axis=1)
+    segments[1, -length // 7 :] = 0
+
+    def results(kernel):
+        output, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, jnp.asarray(segments), window), *inputs)
+        return output, *pull_back(slope)
+
+    actual, expected = jax.jit(lambda: (results(cpu_attention.in_blocks), results(kernels.reference)))()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), actual, expected)
 
 
 def test_context_parallelism_divides_the_memory_of_a_long_row():

@@ -1,4 +1,4 @@
-"""Causal attention within each packed piece, by the reference or a fused kernel.
+"""Causal attention within each packed piece, by the reference, its form for a CPU, or a fused kernel.
 
 Arrays are [rows, length, heads, head_dim]. Padding attends to padding, so no softmax is empty.
 """
@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from maxdata.config import ModelConfig
 from maxdata.config.schema import BATCH_AXES
+from maxdata.model import cpu_attention
 from maxdata.model.sharding import by_heads, device_kind, head_axes
 
 SPLASH, CUDNN, REFERENCE = "flash", "cudnn_flash_jax", "dot_product"
@@ -26,7 +27,9 @@ Kernel = Callable[..., jax.Array]
 def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array) -> jax.Array:
     """Each device gets whole rows for some heads. With context parallelism, that takes an all-to-all."""
     mesh, window = jax.sharding.get_abstract_mesh(), config.sliding_window_size
-    kernel: Kernel = functools.partial(KERNELS.get(config.attention, reference), window=window)
+    is_fused = config.attention in (SPLASH, CUDNN)
+    plain: Kernel = cpu_attention.in_blocks if device_kind() == "cpu" else reference
+    kernel: Kernel = functools.partial(KERNELS[config.attention] if is_fused else plain, window=window)
     if config.attention == CUDNN and 0 < config.most_pieces < MOST_CUDNN_PIECES:
         kernel = functools.partial(kernel, has_few_pieces=True)
     if mesh.empty:
@@ -34,7 +37,7 @@ def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Arr
     axes = head_axes(query.shape[2])
     shards = math.prod(mesh.shape[axis] for axis in axes)
     key, value = (_with_heads(array, math.lcm(array.shape[2], shards)) for array in (key, value))
-    if config.attention in (SPLASH, CUDNN):  # XLA cannot partition these by itself.
+    if is_fused:  # XLA cannot partition these by itself.
         heads = PartitionSpec(BATCH_AXES, None, axes)
         specs = (heads, heads, heads, PartitionSpec(BATCH_AXES))
         kernel = jax.shard_map(kernel, in_specs=specs, out_specs=heads, check_vma=False)
