@@ -6,6 +6,7 @@ import pytest
 from helpers import TINY_MODEL, last_wins
 from maxdata import load_config
 from maxdata.data.gather import gather
+from maxdata.model import decoder
 from maxdata.model.decoder import Decoder, decoder_with, initial_weights, training_flops_per_token
 from maxdata.model.loss import summed_loss
 
@@ -150,6 +151,18 @@ def test_groups_of_rows_and_tiles_of_the_head_save_memory_and_change_no_gradient
     actual, expected = in_pieces(weights), whole(weights)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), actual, expected)
     assert in_pieces.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes
+
+
+def test_many_groups_of_rows_do_not_round_the_gradient_of_bfloat16_weights(monkeypatch):
+    monkeypatch.setattr(decoder, "_LEAST_GROUP_TOKENS", 1)
+    config = model_config("remat_policy=full", "weight_dtype=bfloat16", "dtype=float32")
+    weights = initial_weights(config)
+
+    def gradient(rows):
+        loss = loss_function(config, gather([[B]] * rows, rows, 16))
+        return np.float32(jax.jit(jax.grad(lambda weights: loss(weights)[0] / rows))(weights)["layers"]["mlp_out"])
+
+    np.testing.assert_allclose(gradient(512), one := gradient(1), atol=0.01 * np.abs(one).max())
 
 
 def test_remat_and_scan_change_memory_but_not_gradients():

@@ -79,6 +79,8 @@ class Decoder(nnx.Module):
         def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
             if groups == 1:
                 return to_rows(*parts, (x, positions, segments)), None
+            # The groups' gradients are summed in the weights' type.
+            parts = jax.tree.map(lambda weight: weight.astype(jnp.float32), parts)
             grouped = tuple(array.reshape(groups, -1, *array.shape[1:]) for array in (x, positions, segments))
             return jax.lax.map(functools.partial(to_rows, *parts), grouped).reshape(x.shape), None
 
