@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--resume", action="store_true", help="keep the saved repeats of these rows, and add the rest")
+    parser.add_argument("--resume", action="store_true", help="add to the repeats saved for this commit")
     parser.add_argument("--corpus", type=Path, help='JSONL with a "text" field; default: Debian\'s documentation')
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks/work", help="for the peers, inputs and results")
     parser.add_argument("--libtpu", type=Path, default=ROOT / ".libtpu", help="where make tpu-compiler put it")
@@ -52,8 +52,9 @@ def main() -> None:
     if not_run := [name for name in names if ROWS[name].needs_tpu_compiler and not work.has_tpu_compiler]:
         say(f"There is no TPU compiler in {work.libtpu}. For {', '.join(not_run)}, run make tpu-compiler.")
         names = [name for name in names if name not in not_run]
-    if not arguments.resume:
-        results = {name: result for name, result in results.items() if name not in names}
+    for name in names:  # A median must not mix machines or commits.
+        if not arguments.resume or results.get(name, {}).get("setting") != setting:
+            results.pop(name, None)
     for index in range(arguments.repeats):
         repeat = Repeat(work, index)
         for name in names:

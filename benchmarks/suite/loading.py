@@ -96,12 +96,11 @@ def _require_all_tokens(work: Workspace, loader: Loader, figures: Figures, copie
 
 
 class Loading:
-    """One repeat. Rows that need the same processes share them."""
+    """One repeat. The two rows on Levanter share its run, which builds its cache and then reads it."""
 
     def __init__(self, work: Workspace) -> None:
         self._work = work
-        self._epochs = functools.cache(self._read)
-        self.tokenizer = functools.cache(self._tokenize)
+        self._peer_epochs = functools.cache(self._read)
 
     def _read(self, loader: Loader) -> list[Figures]:
         """maxdata reads twice, and so finds its cache cold and then warm."""
@@ -111,19 +110,19 @@ class Loading:
             return [_require_all_tokens(work, loader, *work.run(job)) for _ in range(1 + (loader.side == "maxdata"))]
 
     def cold(self, loader: Loader) -> float:
-        return self._epochs(loader)[0]["rate"]
+        return self._read(loader)[0]["rate"]
 
     def warm(self, loader: Loader) -> float:
-        return self._epochs(loader)[1]["rate"]
+        return self._read(loader)[1]["rate"]
 
     def after_start(self, loader: Loader) -> float:
-        return self._epochs(loader)[0]["rate_after_start"]
+        return self._peer_epochs(loader)[0]["rate_after_start"]
 
     def levanter_build(self) -> float:
-        (figures,) = self._epochs(LEVANTER)
+        (figures,) = self._peer_epochs(LEVANTER)
         return figures["tokens"] / figures["build_seconds"]
 
-    def _tokenize(self, task: str) -> float:
+    def tokenizer(self, task: str) -> float:
         settings = _settings(self._work, OURS_GPT2, self._work.files("jsonl"), "")
         jobs = [self._work.job("tokenizer", task, [*settings, f"batch_size={size}"]) for size in (256, 4096)]
         return max(_require_all_tokens(self._work, OURS_GPT2, *self._work.run(job))["rate"] for job in jobs)

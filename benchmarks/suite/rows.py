@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tpu
 from loading import GROWTH, LEVANTER, MAXTEXT_IDS, MAXTEXT_TEXT, OURS_GPT2, OURS_LLAMA2, Loading
-from training import CHECKPOINT_PERIOD, LARGE, SMALL, Model, Training, first_step, rate
+from training import CHECKPOINT_PERIOD, LARGE, SMALL, Model, Training, rate
 from workspace import Workspace
 
 
@@ -48,15 +48,16 @@ def _from_compiler(figure: Callable[[dict], float]) -> Measure:
 
 
 def _step_rows(model: Model) -> dict[str, Row]:
-    def of_both(figure: Callable[[dict], float]) -> Measure:
-        return lambda repeat: [figure(side) for side in repeat.training.step(model)]
-
     return {
-        f"step-{model.name}": Row(f"Training step, {model.name} parameters", "MaxText", "tokens/s", 1.3, of_both(rate)),
-        f"temporaries-{model.name}": Row(
-            f"XLA temporaries of the {model.name} step", "MaxText", "B", 0.5, of_both(lambda run: run["temporaries"])
+        f"step-{model.name}": Row(
+            f"Training step, {model.name} parameters", "MaxText, tuned", "tokens/s", 1.3,
+            lambda repeat: [rate(side) for side in repeat.training.step(model)],
         ),
-    }
+        f"temporaries-{model.name}": Row(
+            f"XLA temporaries of the {model.name} step", "MaxText at its leanest", "B", 0.5,
+            lambda repeat: repeat.training.temporaries(model),
+        ),
+    }  # fmt: skip
 
 
 ROWS = {
@@ -67,6 +68,10 @@ ROWS = {
     "cold-levanter": Row(
         "Raw text to batches, cold cache, GPT-2's `tokenizer.json`", "Levanter's cache build", "tokens/s", 10,
         _alternating(lambda read: read.cold(OURS_GPT2), Loading.levanter_build),
+    ),
+    "warm-levanter": Row(
+        "Warm cache to device batches", "Levanter on its cache", "tokens/s", 10,
+        _alternating(lambda read: read.warm(OURS_GPT2), lambda read: read.after_start(LEVANTER)),
     ),
     "cold-tokenizer": Row(
         "Raw text to batches, cold cache, GPT-2's `tokenizer.json`", "The tokenizer alone", "tokens/s", 0.8,
@@ -80,13 +85,9 @@ ROWS = {
         "Warm cache to device batches", "MaxText on token ids, tuned", "tokens/s", 20,
         _alternating(lambda read: read.warm(OURS_LLAMA2), lambda read: read.after_start(MAXTEXT_IDS)),
     ),
-    "warm-levanter": Row(
-        "Warm cache to device batches", "Levanter on its cache", "tokens/s", 10,
-        _alternating(lambda read: read.warm(OURS_GPT2), lambda read: read.after_start(LEVANTER)),
-    ),
     "start": Row(
         "Command to first finished step, cold caches", "MaxText", "s", 0.5,
-        lambda repeat: [first_step(side) for side in repeat.training.start()],
+        lambda repeat: repeat.training.start(),
     ),
     **_step_rows(SMALL),
     **_step_rows(LARGE),

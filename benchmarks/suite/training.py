@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from processes import Figures
+from sides.probe import as_dict
 from workspace import Workspace
 
 CHECKPOINT_PERIOD = 50
@@ -40,9 +41,12 @@ MAXTEXT = ["grain_packing_type=concat_then_split", "grain_worker_count=0", "grai
 MAXTEXT += ["grain_prefetch_buffer_size=16", "attention=dot_product", "enable_dropout=false"]
 _SCANNED = ["remat_policy=minimal", "scan_layers=true"]
 _UNROLLED = ["remat_policy=none", "scan_layers=false", "fused_qkv=true", "fused_mlp=true"]
+_TILED = [[*_SCANNED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=8"]]
+_LEAN_ORDER = "XLA_FLAGS=--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # maxdata sets this by itself.
+_LEAN = ["remat_policy=full", "scan_layers=true", "num_vocab_tiling=32", _LEAN_ORDER]
 MAXTEXT_CANDIDATES = {  # Without tiles, the small model's step takes about 40% longer.
-    SMALL: [[*_SCANNED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=32"]],
-    LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"]],
+    SMALL: [*_TILED, [*_UNROLLED, "num_vocab_tiling=32"], _LEAN],
+    LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"], _LEAN],
 }
 
 # MaxText's fastest step recomputes its layers too, despite remat_policy=none. The large model would pay for it in time.
@@ -83,7 +87,9 @@ def _train(work: Workspace, model: Model, runs: list[Run]) -> list[Figures]:
         jobs = []
         for index, (side, settings) in enumerate(runs):
             folders = [f"base_output_directory={scratch}/{index}", f"metrics_file={scratch}/{index}.jsonl"]
-            jobs.append(work.job(side, "train", _settings(work, model, [*folders, *settings])))
+            keys = [setting for setting in settings if setting != _LEAN_ORDER]
+            environment = as_dict([_LEAN_ORDER] if _LEAN_ORDER in settings else [])
+            jobs.append(work.job(side, "train", _settings(work, model, [*folders, *keys]), **environment))
         return [figures | _flops(scratch / f"{index}.jsonl") for index, figures in enumerate(work.run(*jobs))]
 
 
@@ -115,10 +121,17 @@ class Training:
         require_same_model(ours, theirs)
         return [ours, theirs]
 
-    def start(self) -> list[Figures]:
-        """The settings that give MaxText its fastest step need not give it its fastest start."""
-        quickest = min(_maxtext_trials(self._work, SMALL), key=first_step)
-        return _train(self._work, SMALL, [("maxdata", ["steps=1"]), ("maxtext", [*quickest["settings"], "steps=1"])])
+    def temporaries(self, model: Model) -> list[float]:
+        """Of our timed step, and of the leanest that MaxText has, however slow."""
+        ours, _ = self.step(model)
+        return [ours["temporaries"], min(trial["temporaries"] for trial in _maxtext_trials(self._work, model))]
+
+    def start(self) -> list[float]:
+        """MaxText starts about as soon with scanned layers as without, so both run."""
+        runs = [("maxdata", ["steps=1"]), *(("maxtext", [*MAXTEXT, *settings, "steps=1"]) for settings in _TILED)]
+        ours, *theirs = _train(self._work, SMALL, runs)
+        require_same_model(ours, theirs[0])
+        return [first_step(ours), min(map(first_step, theirs))]
 
     @functools.cached_property
     def overheads(self) -> dict[str, list[float]]:

@@ -65,7 +65,6 @@ def read_epoch(create: Callable[[], Iterable[Any]], fields: Callable[[Any], tupl
     if kept:
         np.save(os.environ["PAIRS"], np.concatenate([(a.astype(np.int64) << 32 | b)[used] for a, b, used in kept]))
     report(tokens=sum(counts), rate=sum(counts) / clock[-1], rate_after_start=sum(counts[1:]) / (clock[-1] - clock[0]))
-    report(first_batch=clock[0], untrained_share=1 - sum(counts) / (len(counts) * ROWS * LENGTH))
 
 
 def batch_fields(batch: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -78,7 +77,7 @@ def watch_training(logger: logging.Logger) -> None:
 
     def watch(record: logging.LogRecord) -> bool:
         if step := re.match(r"completed step: (\d+),.* total_weights: (\d+)", record.getMessage()):
-            report(step=int(step[1]), tokens=int(step[2]), cpu_seconds=time.process_time())
+            report(step=int(step[1]), tokens=int(step[2]))
             if not programs:
                 programs.extend(sys.modules["jax"].devices()[0].client.live_executables())
         elif count := re.match(r"number parameters: .*\(([\d,]+)\)", record.getMessage()):
