@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
 
 from maxdata.config.layers import SHIPPED
 from maxdata.config.schema import KEYS, SECTION_OF, SECTIONS
@@ -16,7 +17,19 @@ def _sections() -> Iterator[tuple[str, list[tuple[str, str, str]]]]:
             defaults[key] = "" if field.default is None else json.dumps(field.default).replace('"', "").replace(" ", "")
     for name, section in SECTIONS.items():
         keys = [key for key in section.model_fields if SECTION_OF.get(key) == name]
-        yield str(section.__doc__), [(key, defaults[key], str(KEYS[key].description)) for key in keys]
+        yield str(section.__doc__), [(key, defaults[key], _meaning(key)) for key in keys]
+
+
+def _meaning(key: str) -> str:
+    description, choices = str(KEYS[key].description), [f"`{choice}`" for choice in _choices(KEYS[key].annotation)]
+    is_told = all(choice in description for choice in choices)
+    return description if is_told else f"{description} Values: {', '.join(choices)}."
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [choice for choice in get_args(annotation) if choice]
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 def as_text() -> str:
