@@ -1,8 +1,12 @@
 import os
+import re
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from helpers import TESTS, metrics, run
 
@@ -22,3 +26,12 @@ def test_the_wheel_trains_base_yml_from_any_directory(tmp_path, monkeypatch):
     assert last["learning/loss"] < first["learning/loss"] - 1
     run([sys.executable, "-m", "maxdata", "report", "base.yml"], env=environment)
     assert "Documents sampled" in (tmp_path / "maxdata_output/default/report.html").read_text()
+
+
+def test_a_plain_install_gets_no_jax_newer_than_the_tested_one():
+    dependencies = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (each.specifier for each in map(Requirement, dependencies) if each.name == "jax")
+    tested = list(map(Version, re.findall(r"^jax==([\d.]+)", (TESTS.parent / "constraints.txt").read_text(), re.M)))
+    assert all(version in allowed for version in tested)
+    newest = max(tested)
+    assert f"{newest.major}.{newest.minor}.{newest.micro + 1}" not in allowed
