@@ -70,6 +70,14 @@ def test_a_ramp_spends_equally_many_rows_on_each_size_whenever_it_is_resumed(siz
         assert plan(history, step, steps[step - 1].stop, 5, *keys) == history
 
 
+@pytest.mark.parametrize(
+    ("skip", "steps"), [("2:4", [0, 0, 1, 1, 2, 2, 2, 2, 2, 2, 3]), ("0:2", [0, 0, 0, 0, 0, 0, 1, 1, 2, 2, 3])]
+)
+def test_a_stage_that_starts_in_skipped_rows_is_told_for_the_step_after_them(skip, steps):
+    history = plan(History(), 0, 0, 1, "per_device_batch_size=2", f"skip_data_steps={skip}")
+    assert [history.first_step_from(row) for row in range(11)] == steps
+
+
 def test_skipped_steps_give_way_to_the_next_and_the_past_cannot_be_skipped():
     write_jsonl("a.jsonl", numbered_documents([17] * 40))
     plain = take(make_dataset(ids_config("a.jsonl", "num_epoch=1"), 4))

@@ -82,6 +82,11 @@ class History:
             default=0,
         )
 
+    def first_step_from(self, row: int) -> int:
+        """The step that takes this row, or the next one if the row is skipped."""
+        step = max(self.steps_for(row + 1) - 1, 0)
+        return step + (row >= self.rows_of_step(step).stop)
+
     def with_batches(self, step: int, row: int, batch: BatchConfig, data: DataConfig, devices: int) -> "History":
         """Plans from `step` on. Only a change to the batch keys changes the batch, not one of hardware."""
         phases = [phase for phase in self.phases if phase.step < step]

@@ -174,7 +174,7 @@ def _report_mixture(corpus: Corpus, history: History, row: int) -> None:
     for stage in history.stages[1:]:
         if stage.row >= row:
             shares = (f"{corpus.sources[source].settings.name} {share:.4g}" for source, share in stage.shares().items())
-            logger.info(f"From step {history.steps_for(stage.row + 1) - 1} on, the mixture is: {', '.join(shares)}.")
+            logger.info(f"From step {history.first_step_from(stage.row)} on, the mixture is: {', '.join(shares)}.")
     for phase in history.phases:
         if phase.skipped_rows and phase.row > row:
             logger.info(f"At step {phase.step}, skip_data_steps passes over {phase.skipped_rows} rows.")
