@@ -227,6 +227,12 @@ def test_shipped_models_have_their_published_sizes(model):
     assert config.run_name == model
 
 
+def test_a_run_folder_in_place_of_a_config_points_to_its_own():
+    write("out/run/config.yml", "steps: 3")
+    with pytest.raises(ConfigError, match=r"out/run is a folder\. Give its config, out/run/config\.yml"):
+        load_config("out/run")
+
+
 def test_the_key_reference_is_current():
     assert (TESTS.parent / "docs/keys.md").read_text().strip() == reference.as_markdown(), "run `make docs`"
 

@@ -147,6 +147,8 @@ def test_mistakes_are_named(capsys):
     folder = stored_run(1)
     for arguments, cause in [
         (["."], "There is no run in"),
+        (["out/misspelt"], "There is no run in"),
+        (["out/misspelt.yml"], "There is no config"),
         (["stored.yml", "run_name=other"], "out/other"),
         ([folder, "steps=3"], "steps=3 is a setting"),
         ([folder, "--to=a.jsonl/report.html"], "Name another place with --to"),

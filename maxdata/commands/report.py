@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     from maxdata.report.run import read_run
 
     first, *others = path_and_overrides(arguments)
-    if os.path.isdir(first) or (is_url(first) and not first.endswith((".yml", ".yaml"))):
+    is_missing = os.path.isdir(os.path.dirname(first.rstrip("/"))) and not os.path.exists(first)
+    if os.path.isdir(first) or ((is_url(first) or is_missing) and not first.endswith((".yml", ".yaml"))):
         for word in (word for word in others if "=" in word and not is_url(word) and not os.path.isdir(word)):
             raise ConfigError(f"{word} is a setting, but {first} is a folder. Settings follow a config file.")
         runs = [read_run(_place(folder)) for folder in (first, *others)]

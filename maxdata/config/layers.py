@@ -63,6 +63,8 @@ def _find(name: str | os.PathLike[str], folder: Path, child: Path | None = None)
     for candidate in (path, SHIPPED / name, SHIPPED / f"{name}.yml"):
         if candidate.exists() and not candidate.is_dir() and candidate.absolute() != child:
             return candidate.absolute()
+    if (path / "config.yml").is_file():
+        raise ConfigError(f"{name} is a folder. Give its config, {os.path.join(name, 'config.yml')}.")
     shipped = ", ".join(sorted(file.name for file in SHIPPED.glob("*.yml")))
     raise ConfigError(f"There is no config {os.path.abspath(path)}. Give a YAML file, or one of: {shipped}.")
 
