@@ -140,6 +140,7 @@ def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
             restored = handler.restore(epath.Path(str(checkpoint / "items")), args=arguments)
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
             sys.unraisablehook = _ignore_abandoned_reads
+            logging.getLogger("asyncio").addFilter(_is_not_of_a_further_read)
             causes = list(_causes(error))
             text = str(causes[-1]).split(" [source locations")[0][:400]
             if any(map(_is_passing, causes)):
@@ -156,6 +157,11 @@ def _ignore_abandoned_reads(unraisable: Any) -> None:
     """Each read that was still under way would print a traceback."""
     if not inspect.iscoroutine(unraisable.object) and "Event loop is closed" not in str(unraisable.exc_value):
         sys.__unraisablehook__(unraisable)
+
+
+def _is_not_of_a_further_read(record: logging.LogRecord) -> bool:
+    """If several arrays are damaged, the first is told."""
+    return "exception was never retrieved" not in record.getMessage()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
