@@ -1,6 +1,7 @@
 """Which records are chats, in every format, and which of them are bad."""
 
 import csv
+import functools
 import json
 import pickle
 from pathlib import Path
@@ -186,6 +187,17 @@ def test_a_bad_chat_is_told_with_its_place_or_counted(row, kind, told):
     assert read_chats("a.jsonl", "on_bad_record=skip") == [QA]
     (account,) = accounts(chat_config("a.jsonl", "on_bad_record=skip"), [1])
     assert (account["examples"], account["skipped_records"]) == (1, {kind: 1})
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"in": inner}], ids=["list", "object"])
+def test_the_limit_of_nesting_is_the_same_in_every_python(wrap):
+    def chat(depth):
+        nested = functools.reduce(lambda inner, _: wrap(inner), range(depth - 1), 1)
+        return {"messages": [*turns("q"), {"role": "assistant", "content": "a", "extra": nested}]}
+
+    assert read_chats(write_rows("a.jsonl", [chat(400)])) == [QA]
+    with pytest.raises(DataError, match=r"b\.jsonl, record 0 .*nest too deeply, over 400 levels"):
+        read_chats(write_rows("b.jsonl", [chat(401)]))
 
 
 def test_unpaired_surrogates_are_replaced_and_counted():

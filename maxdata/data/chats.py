@@ -23,6 +23,7 @@ _NAMES_OF_ROLES = {
 }
 _ROLES = {name: role for role, names in _NAMES_OF_ROLES.items() for name in names}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](\w*).*""", re.DOTALL)
+_MAX_NESTING = 400  # Python's own limit varies with its version, and the rows of a run must not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +109,8 @@ def _chat(fields: list[Field], others: Mapping[str, Any]) -> Chat:
     if not any(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
         raise unusable(fields[-1][0], "has only empty answers, so there is nothing to learn from it", "empty_answer")
     messages, tools = with_setting(prompt + completion, others)
+    if _nests_too_deeply([*messages, tools]):
+        raise unusable(None, f"has fields that nest too deeply, over {_MAX_NESTING} levels", "wrong_type")
     try:
         text = json.dumps([messages, tools, len(answers)], ensure_ascii=False, default=str)
     except (RecursionError, TypeError, ValueError) as error:
@@ -115,6 +118,15 @@ def _chat(fields: list[Field], others: Mapping[str, Any]) -> Chat:
     if len(text) > MAX_RECORD_BYTES:
         raise Unusable(TOO_LARGE)
     return Chat(text)
+
+
+def _nests_too_deeply(level: list[Any]) -> bool:
+    for _ in range(_MAX_NESTING + 1):
+        holders = [value for value in level if isinstance(value, dict | list | tuple)]
+        if not holders:
+            return False
+        level = [inner for holder in holders for inner in (holder.values() if isinstance(holder, dict) else holder)]
+    return True
 
 
 def holds_messages(column: str, value: Any) -> bool:
