@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -34,7 +35,9 @@ def s3(_s3_client, monkeypatch):
 def pauses(monkeypatch):
     """Those between attempts, which are noted and not made."""
     asked = []
-    monkeypatch.setattr(retries, "_pause", asked.append)
+    # An earlier test's readers may still be trying its closed server. They are told to give up.
+    earlier = {thread for thread in threading.enumerate() if thread.name.startswith(("block-", "batch-"))}
+    monkeypatch.setattr(retries, "_pause", lambda pause: threading.current_thread() in earlier or asked.append(pause))
     return asked
 
 
