@@ -25,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--grace-seconds", type=count, default=300, metavar="S", help="time to save; default 300")
     group.add_argument("--no-check", action="store_true", help="do not load the config, whose files are elsewhere")
     for name, module in _SCHEDULERS.items():
-        for option, (metavar, meaning) in module.OPTIONS.items():
-            group.add_argument(option, dest=option[2:], metavar=metavar, help=f"with --{name}: {meaning}")
+        for option, settings in module.OPTIONS.items():
+            settings = settings | {"help": f"with --{name}: {settings['help']}"}
+            group.add_argument(option, dest=option[2:], default=None, **settings)
 
 
 def check_options(arguments: argparse.Namespace) -> None:
@@ -37,7 +38,8 @@ def check_options(arguments: argparse.Namespace) -> None:
 
 
 def describe_job(arguments: argparse.Namespace, python_arguments: list[str]) -> str:
-    for word in (*python_arguments, *(value for value in vars(arguments).values() if isinstance(value, str))):
+    values = [value if isinstance(value, list) else [value] for value in vars(arguments).values()]
+    for word in (word for words in values for word in words if isinstance(word, str)):
         if re.search(r"(hf_access_token|_TOKEN|_API_KEY|_ACCESS_KEY)=[^$]", word) or without_secrets(word) != word:
             raise ConfigError(
                 "An argument holds a token, or an address with a login or query, which the job would show to others.\n"

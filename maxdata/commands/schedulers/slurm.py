@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
+from typing import Any
 
 from maxdata.commands.schedulers.shell import quoted
 
-OPTIONS: dict[str, tuple[str, str]] = {}
+OPTIONS: dict[str, dict[str, Any]] = {}
 
+# --exclusive gives all of a node's cores, but only the site's default memory. --mem=0 gives all of that too.
 _SCRIPT = """\
 #!/bin/bash
 # Submit with: sbatch --partition=... --time=... THIS_FILE
@@ -17,6 +19,7 @@ _SCRIPT = """\
 #SBATCH --nodes={hosts}
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --signal=TERM@{grace_seconds}
 {gpus}
