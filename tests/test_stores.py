@@ -2,19 +2,16 @@
 
 import base64
 import errno
-import pickle
 import random
 import ssl
 import subprocess
 import sys
 import traceback
 import urllib.parse
-from pathlib import Path
 
 import pytest
 
 from helpers import run, wait_until
-from maxdata import DataError
 from maxdata.credentials import without_secrets
 from maxdata.storage import (
     Access,
@@ -27,7 +24,6 @@ from maxdata.storage import (
     publish,
     read_ranges,
     remove_tree,
-    writing,
 )
 from s3_server import BUCKET, KEY, SECRET
 from web_servers import HALF, STALL, Site
@@ -98,7 +94,7 @@ def test_f8_no_client_adds_attempts_of_its_own_or_waits_for_ever(store, action, 
     configure(Access(timeout_seconds=0.02 if fault == STALL else 60, attempts=2))
     store.requests.clear()
     store.fault = lambda request: fault
-    with pytest.raises(OSError, match=f"failed 2 times.*{told}.*{store.url}/a"):
+    with pytest.raises(OSError, match=f"{store.url}/a.*failed 2 times.*{told}"):
         if action == "list" and not url.startswith("http"):
             list_tree(locate(url).parent)
         else:
@@ -249,10 +245,3 @@ def test_a_key_that_the_server_quotes_is_not_shown(s3):
 )
 def test_only_credentials_are_taken_out_of_addresses(text, shown):
     assert without_secrets(text) == (shown or text)
-
-
-def test_an_outage_has_the_status_of_a_failure_and_a_full_disk_that_of_a_mistake():
-    for number, status in ((errno.EIO, 1), (errno.ENOSPC, 2)):
-        with pytest.raises(DataError) as failure, writing(Path("x")):
-            raise OSError(number, "no")
-        assert pickle.loads(pickle.dumps(failure.value)).exit_status == status

@@ -30,7 +30,7 @@ class Pretrained:
         except OSError as error:
             raise ConfigError(
                 f"load_hf_model={self.name} is not at {os.path.abspath(self.name)}, and cannot be had from the "
-                f"Hugging Face hub: {error}\nCheck the name. A gated model needs hf_access_token or $HF_TOKEN."
+                f"Hugging Face hub: {error.strerror}\nCheck the name. A gated model needs hf_access_token or $HF_TOKEN."
             ) from None
 
     def pinned(self) -> "Pretrained":

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from maxdata.errors import DataError
+from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Entry, RemotePath, glob_matcher, join, open_file
 
@@ -43,6 +43,8 @@ def pin(pattern: str, revisions: dict[str, str]) -> str:
             return str(dataclasses.replace(address, revision=revisions[address.repository]))
         except OSError as error:
             failures.append(f"Cannot read hf://{address.repository}: {error.strerror}.")
+            if is_outage(error):
+                raise
             if not isinstance(error, FileNotFoundError):
                 break
     raise DataError(failures[0])

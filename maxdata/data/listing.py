@@ -1,8 +1,6 @@
 """Finds the files of a source."""
 
-import contextlib
 import dataclasses
-import errno
 import glob
 import os
 import re
@@ -17,7 +15,7 @@ from maxdata.data import hub
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
-from maxdata.errors import DataError
+from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Entry, RemotePath, describe, glob_matcher, is_url, join
 from maxdata.storage.clients import CONNECTIONS
@@ -37,7 +35,7 @@ def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: 
     try:
         root, found = _match_remote(pattern, own_folders) if is_url(pattern) else _match_local(pattern, own_folders)
     except OSError as error:
-        if not pattern.startswith("http") or error.errno == errno.EIO:
+        if not pattern.startswith("http") or is_outage(error):
             raise
         root, found, unlistable = _parent(pattern), [], error  # A format may know what names to ask for.
     if source.hf_split and found:
@@ -87,7 +85,7 @@ def _describe_listed(root: str, places: dict[str, str]) -> dict[str, Entry]:
         try:
             return dataclasses.replace(describe(join(root, name)), name=name)
         except OSError as error:
-            raise DataError(f"{places[name]} names {join(root, name)}: {error.strerror}. Mend the list.") from None
+            raise DataError(f"{places[name]} names {join(root, name)}: {error.strerror}.\nMend the list.") from None
 
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         mapping = pool.map if any(map(is_url, [root, *places])) else map
@@ -157,7 +155,10 @@ def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) ->
 
 
 def _describe(path: str, name: str) -> Entry:
-    with contextlib.suppress(OSError):
+    try:
         if stat.S_ISREG((status := os.stat(path)).st_mode):
             return Entry(name, status.st_size, str(status.st_mtime_ns))
+    except OSError as error:
+        if is_outage(error):
+            raise
     raise DataError(f"{path} is a broken link, a pipe or a device. maxdata needs files that it can read again.")

@@ -1,6 +1,5 @@
 """The manifest: a run's record of each source, fixed when the source joins. A source keeps its place for ever."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -12,7 +11,7 @@ from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.formats import File
 from maxdata.data.listing import is_side_file
 from maxdata.data.mixture import Stage
-from maxdata.errors import DataError
+from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Location, describe, join, read_document, write_document
 
@@ -181,9 +180,12 @@ def _as_recorded(source: SourceFiles, record: Record, corpus: Corpus, changes: l
     found = {file.name: file for file in source.files}
     for name, _, kind, *_ in record["files"]:
         if name not in found and is_side_file(name):  # An earlier release may have read it.
-            with contextlib.suppress(OSError):
+            try:
                 entry = describe(join(source.root, name))
                 found[name] = File(name, entry.size, entry.stamp, kind)
+            except OSError as error:
+                if is_outage(error):
+                    raise
     files = _files(record, {name: file.stamp for name, file in found.items()})  # How formats are told may change.
     for file in files:
         now, path = found.pop(file.name, None), join(source.root, file.name)

@@ -18,7 +18,7 @@ import numpy as np
 from maxdata.config import DataConfig
 from maxdata.data.lanes import splits_in_slots
 from maxdata.data.shuffle import derive_key, permute
-from maxdata.errors import DataError
+from maxdata.errors import DataError, is_outage
 from maxdata.storage import Location, list_tree, read_document, write_document, writing
 from maxdata.storage.clients import CONNECTIONS
 
@@ -150,8 +150,8 @@ class Ledger:
         if first_row not in self._windows:
             try:
                 self._load(first_row)
-            except DataError:
-                if not self._is_in_cache:
+            except DataError as error:
+                if not self._is_in_cache or is_outage(error):
                     raise
                 self._path(first_row).unlink(missing_ok=True)  # It is made anew, like all else in the cache.
                 del self._first_rows[found - 1]

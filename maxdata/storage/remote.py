@@ -177,7 +177,7 @@ class RemoteFile(io.RawIOBase):
                 end = min(max(stop, start + ahead), self._size)
                 fetched = self._path.read_range(start + len(kept), end, self._size)
             except EOFError:
-                raise OSError(errno.ESTALE, "it has shrunk since it was listed", self.name) from None
+                raise OSError(errno.ENODATA, "it has shrunk since it was listed", self.name) from None
             self._buffer_start, self._buffer = start, kept + fetched
         self._position = stop
         return self._buffer[start - self._buffer_start : stop - self._buffer_start]

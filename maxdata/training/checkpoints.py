@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import logging
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,20 +17,13 @@ from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax h
 
 from maxdata.config import CheckpointConfig
 from maxdata.distributed import cluster
-from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.model.lora import Weights
 from maxdata.storage import Location
+from maxdata.training.checkpoint_failures import may_be_damage, summary, told
 from maxdata.training.damage import Damaged, checksum_of, reading_together
 from maxdata.training.optimizer import TrainState
 from maxdata.training.progress import Progress
-
-# How TensorStore, the system and JAX tell of failures that say nothing about a checkpoint's bytes.
-_NOT_DAMAGE = re.compile(
-    "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|RESOURCE_EXHAUSTED|INTERNAL"
-    r"|(os_error_code=|OS error |Errno )\W*(?!2\b)\d|http_response_code=\W*(?!404|416)\d|curl_code"
-)
-_OUTAGE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Gloo|NCCL")  # No mistake of the user's, so worth a restart.
 
 
 class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
@@ -80,11 +72,11 @@ class Checkpoints:
         if isinstance(self._failure, RuntimeError):  # JAX's, and not the store's.
             raise self._failure
         if self._failure:
-            cause = str(self._failure).split(" [source locations")[0][:400]
             remedy = "Make room there" if isinstance(self._directory, Path) else "Check every host's access to it"
-            raise (MaxdataError if _OUTAGE.search(cause) else DataError)(
-                f"Cannot write a checkpoint in {self._directory}: {cause}\n"
-                f"{remedy}, then run again to resume from the last complete one."
+            raise told(
+                self._failure,
+                f"Cannot write a checkpoint in {self._directory}",
+                f"{remedy}, then run again to resume from the last complete one.",
             ) from None
 
     def close(self) -> None:
@@ -141,13 +133,9 @@ def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
             sys.unraisablehook = _ignore_abandoned_reads
             logging.getLogger("asyncio").addFilter(_is_not_of_a_further_read)
-            causes = list(_causes(error))
-            text = str(causes[-1]).split(" [source locations")[0][:400]
-            if any(map(_is_passing, causes)):
-                raise (MaxdataError if _OUTAGE.search(text) else DataError)(
-                    f"Cannot restore the checkpoint {checkpoint}: {text}\nMend that and run again."
-                ) from None
-            raise Damaged(checkpoint, text) from None
+            if may_be_damage(error):
+                raise Damaged(checkpoint, summary(error)) from None
+            raise told(error, f"Cannot restore the checkpoint {checkpoint}", "Mend that and run again.") from None
         if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(restored)):
             raise Damaged(checkpoint, "items/_METADATA does not list all arrays")
     return restored
@@ -162,16 +150,3 @@ def _ignore_abandoned_reads(unraisable: Any) -> None:
 def _is_not_of_a_further_read(record: logging.LogRecord) -> bool:
     """If several arrays are damaged, the first is told."""
     return "exception was never retrieved" not in record.getMessage()
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
-def _is_passing(error: BaseException) -> bool:
-    if isinstance(error, OSError | MemoryError | jax.errors.JaxRuntimeError):
-        return not isinstance(error, FileNotFoundError)
-    is_of_gcsfs = type(error).__module__.startswith(("gcsfs", "aiohttp", "google"))
-    return is_of_gcsfs or bool(_NOT_DAMAGE.search(str(error)))

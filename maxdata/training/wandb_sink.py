@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -12,13 +13,15 @@ from typing import Any
 import yaml
 
 from maxdata.config import Config, ObservingConfig, to_yaml
-from maxdata.errors import ConfigError
+from maxdata.errors import OUTAGE_ADVICE, ConfigError, MaxdataError
 from maxdata.log import logger
 from maxdata.storage import Location, read_document, write_document
 from maxdata.training.sinks import Sink
 
 _ID_VERSION = 1
 _FINISH_SECONDS = 30  # Without a limit, a service that is down would hold the whole cluster.
+# wandb has one class for a wrong key and for a service that is down. Only the second it tries again until time is up.
+_TIME_IS_UP = re.compile("deadline exceeded|timed out|while retrying|giving up after", re.IGNORECASE)
 
 
 def check_wandb(config: ObservingConfig) -> None:
@@ -31,9 +34,10 @@ class WeightsAndBiases(Sink):
         import wandb
 
         self._has_failed = False
+        run_id = _run_id(run_folder / "wandb.json", first_step)
         try:
             self._run = wandb.init(
-                id=_run_id(run_folder / "wandb.json", first_step),
+                id=run_id,
                 resume="allow",
                 project=config.observing.wandb_project_name,
                 name=config.observing.wandb_run_name or config.run_name,
@@ -50,10 +54,10 @@ class WeightsAndBiases(Sink):
                     x_disable_stats=True,
                 ),
             )
-        except wandb.Error as error:
-            raise ConfigError(
-                f"Weights & Biases cannot start: {error}\nSet WANDB_API_KEY, or WANDB_MODE=offline to upload later."
-            ) from None
+        except Exception as error:  # Those of its own process are no wandb.Error.
+            with contextlib.suppress(Exception, SystemExit):
+                wandb.teardown()
+            raise _start_failure(error) from None
         # Its own counter cannot go back, as a run does that resumes from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
 
@@ -79,6 +83,17 @@ class WeightsAndBiases(Sink):
             if not self._has_failed:
                 logger.warning(f"Weights & Biases gets no more metrics: {error!r}")
             self._has_failed = True
+
+
+def _start_failure(error: Exception) -> MaxdataError:
+    from wandb.errors import CommError, UsageError
+
+    cause = " ".join(str(error).split())[:400] or type(error).__name__
+    told, way_out = f"Weights & Biases cannot start: {cause}", "WANDB_MODE=offline trains now and uploads later."
+    is_refused = isinstance(error, CommError) and not _TIME_IS_UP.search(str(error))
+    if is_refused or isinstance(error, UsageError | ValueError):  # Its settings raise ValueError.
+        return ConfigError(f"{told}\nCheck WANDB_API_KEY and wandb_project_name. {way_out}")
+    return MaxdataError(f"{told}\n{OUTAGE_ADVICE} {way_out}")
 
 
 def _run_id(file: Location, first_step: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from maxdata.errors import is_outage
 from maxdata.storage import Entry, describe, is_url, join
 from maxdata.storage.clients import CONNECTIONS
 
@@ -18,7 +19,7 @@ def find(root: str, name: str, entries: dict[str, Entry], is_guess: bool = False
     try:
         return entries.get(name) or dataclasses.replace(describe(join(root, name)), name=name)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR) or (is_guess and error.errno != errno.EIO):
+        if error.errno in (errno.ENOENT, errno.ENOTDIR) or (is_guess and not is_outage(error)):
             return None
         raise
 

@@ -122,9 +122,9 @@ def _download(name: str, config: DataConfig) -> Path:
             wanted = [model, *settings.FILES, *([settings.MERGES_FILE] if model == "vocab.json" else [])]
             if (path := fetch_model_files(name, wanted, config.hf_access_token) / model).exists():
                 return path
-        raise OSError(f"it has none of {', '.join(_MODEL_FILES)}")
+        raise OSError(errno.ENOENT, f"it has none of {', '.join(_MODEL_FILES)}")
     except OSError as error:
         raise ConfigError(
             f"tokenizer_path={name} is not at {os.path.abspath(name)}, and cannot be had from the Hugging Face hub: "
-            f"{error}\n{_CHOICES}"
+            f"{error.strerror}\n{_CHOICES}"
         ) from None
