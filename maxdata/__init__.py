@@ -1,6 +1,7 @@
 """Train language models with JAX straight from your files. docs/library.md describes these names."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,6 +45,21 @@ _MODULES = (
     "distributed.synthetic",
     "distributed.from_config",
 )
+
+
+def version() -> str:
+    """That of the checkout if maxdata runs from one, which need not be installed."""
+    import importlib.metadata
+    import tomllib
+
+    project_file = Path(__file__).parent.parent / "pyproject.toml"
+    project = tomllib.loads(project_file.read_text("utf-8")).get("project", {}) if project_file.is_file() else {}
+    if project.get("name") == "maxdata":
+        return str(project["version"])
+    try:
+        return importlib.metadata.version("maxdata")
+    except importlib.metadata.PackageNotFoundError:  # Only the package's folder was copied.
+        return "unknown"
 
 
 def __getattr__(name: str) -> Any:

@@ -1,15 +1,15 @@
 """The maxdata command."""
 
 import argparse
-import importlib.metadata
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from maxdata import version
 from maxdata.commands import cache, check, compile, eval, export, generate, inspect, launch, prepare, report, train
-from maxdata.errors import MaxdataError
+from maxdata.errors import OUTAGE_ADVICE, MaxdataError, is_outage
 from maxdata.log import log_to_terminal, report_failure
 from maxdata.processes import join_launcher
 
@@ -49,11 +49,16 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # The reader, such as head, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        if not is_outage(error) or not error.filename:  # Without a file's name, only the traceback tells what failed.
+            raise
+        report_failure(f"{error.filename}: {error.strerror}.\n{OUTAGE_ADVICE}", MaxdataError.exit_status)
+        sys.exit(MaxdataError.exit_status)
 
 
 def _parse_command(argv: Sequence[str]) -> str:
     parser = argparse.ArgumentParser("maxdata", description="Train language models with JAX, straight from your files.")
-    parser.add_argument("--version", action="version", version=f"maxdata {importlib.metadata.version('maxdata')}")
+    parser.add_argument("--version", action="version", version=f"maxdata {version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         commands.add_parser(name, help=str(command.__doc__).splitlines()[0])
