@@ -234,3 +234,12 @@ def test_weights_and_biases_at_the_start(web, monkeypatch, fault, key, status):
         monkeypatch.setenv(name, value)
     web.fault = lambda request: fault
     assert status_of(WeightsAndBiases, load_config("base.yml", "enable_wandb=true"), Path.cwd(), 0) == status
+
+
+@pytest.mark.parametrize("key", ["grain_train_files", "grain_eval_files"])
+def test_check_does_not_take_an_outage_for_a_fault_of_the_data(web, key):
+    Path("a.txt").write_text("words")
+    url = web.put("a.jsonl", b'{"text": "words"}\n' * 10_000)
+    web.fault = lambda request: None if key == "grain_train_files" and len(web.requests) <= 2 else 503
+    local = ["grain_train_files=a.txt"] if key == "grain_eval_files" else []
+    maxdata("check", "base.yml", *local, f"{key}={url}", status=1)

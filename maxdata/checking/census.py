@@ -16,7 +16,7 @@ from maxdata.data import faults
 from maxdata.data.blocks import Fault
 from maxdata.data.builder import Order
 from maxdata.data.corpus import Corpus, SourceFiles
-from maxdata.errors import DataError
+from maxdata.errors import DataError, is_outage
 from maxdata.processes import usable_cores
 from maxdata.storage import is_url
 
@@ -63,6 +63,8 @@ def take_census(
                 advance(reading.probe.stands_for / total)
             census.error = _what_stops(census, corpus.config)
         except DataError as error:
+            if is_outage(error):
+                raise
             return Census(source, corpus.role, error=str(error))
         finally:
             is_over.set()

@@ -15,7 +15,7 @@ from maxdata.checking.plan import Plan, make_plan
 from maxdata.config import Config
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.faults import damaged_files
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import ConfigError, DataError, is_outage
 from maxdata.log import logger
 
 PERCENTILES = (10, 50, 90, 99)
@@ -70,6 +70,8 @@ def _evaluation(plan: Plan, training: Corpus, findings: Findings) -> list[Corpus
     try:
         return [open_corpus(plan.config.data, "eval", plan.config.run.base_output_directory, plan.revisions, training)]
     except (ConfigError, DataError) as error:
+        if is_outage(error):
+            raise
         _stop(findings, str(error), is_used=plan.config.evaluation.eval_interval > 0)
         return []
 

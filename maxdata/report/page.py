@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import importlib.metadata
 import importlib.resources
 import math
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from maxdata import version
 from maxdata.log import printable
 from maxdata.report import charts, tables
 from maxdata.report.run import ROWS_PER_SPIKE, SPIKES_WITH_TEXT, Run
@@ -46,7 +46,7 @@ def render(runs: Sequence[Run]) -> str:
         spikes_with_text=SPIKES_WITH_TEXT,
         rows_per_spike=ROWS_PER_SPIKE,
         made=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
-        version=importlib.metadata.version("maxdata"),
+        version=version(),
     )
 
 

@@ -14,7 +14,7 @@ from maxdata.data.gather import Batch
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Stream
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import ConfigError, DataError, is_outage
 from maxdata.log import logger
 from maxdata.training.origin import plan_history
 from maxdata.training.run_folder import RunFolder
@@ -137,8 +137,8 @@ def follow_run(config: Config) -> tuple[Corpus, History | None]:
             is_branch = config.checkpoint.load_full_state_path  # Its earlier weights are the parent's.
             if is_branch or folder.newest_checkpoint() or _has_same_weights(held, history):
                 return dataclasses.replace(folder.with_ledgers(held), config=data), history
-        except DataError:
-            if folder.newest_checkpoint():
+        except DataError as error:
+            if is_outage(error) or folder.newest_checkpoint():
                 raise
         logger.warning(f"{folder.path} used other data and has no checkpoint. Taking what a new run would read.")
     return corpus, None
