@@ -7,20 +7,17 @@ SEAWEEDFS := seaweedfs=4.09
 TOOLS := $(CURDIR)/.tools
 PYTEST := PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -rfEs
 
-.PHONY: demo test test-all quick lint docs bench s3-server reference tpu-compiler browser
+.PHONY: demo test quick lint docs bench s3-server reference gpu-compiler tpu-compiler browser
 
 demo: $(VENV)/.installed ## Train a small model on Python's standard library, from scratch
 	rm -rf maxdata_output/demo
 	$(BIN)/python -m maxdata.train base.yml run_name=demo
 
-test: $(VENV)/.installed-dev s3-server reference tpu-compiler ## The tests of CI
-	$(PYTEST) -m "not thorough"
-
-test-all: $(VENV)/.installed-dev s3-server reference tpu-compiler ## Those, and the longest ones. Run it before a release
+test: $(VENV)/.installed-dev s3-server reference gpu-compiler tpu-compiler ## Every test
 	$(PYTEST)
 
 quick: $(VENV)/.installed-dev s3-server reference ## The tests that start no training job
-	$(PYTEST) -m "not slow and not thorough"
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -31,7 +28,7 @@ lint: $(VENV)/.installed-dev
 docs: $(VENV)/.installed ## Write the key reference from the schema
 	$(BIN)/python -m maxdata.config.reference > docs/keys.md
 
-bench: $(VENV)/.installed tpu-compiler ## Beside MaxText and Levanter; BENCH=--help lists the options
+bench: $(VENV)/.installed gpu-compiler tpu-compiler ## Beside MaxText and Levanter; BENCH=--help lists the options
 	$(INSTALL) uv
 	$(BIN)/python benchmarks/suite $(BENCH)
 
@@ -44,6 +41,12 @@ browser: ## Install Chromium for the report's tests, unless it is on PATH. Needs
 	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
 		|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } \
 		|| echo "Could not install Chromium with apt-get, so the report's browser tests cannot run."
+
+gpu-compiler: .gpu-compiler/.installed ## The gpu-compiler extra, apart from .venv so that JAX does not load it in each job
+
+.gpu-compiler/.installed: $(VENV)/.installed
+	$(INSTALL) --upgrade --target .gpu-compiler jax-cuda12-plugin nvidia-cuda-nvcc-cu12
+	touch $@
 
 tpu-compiler: $(VENV)/.installed ## libtpu, apart from .venv so that JAX does not look for a TPU in each job
 	@test .libtpu/.installed -nt $< \

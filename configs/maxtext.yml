@@ -2,7 +2,6 @@
 
 hardware: tpu
 base_output_directory: maxtext_output
-jax_cache_dir: ~/jax_cache
 steps: 150001
 checkpoint_period: 10000
 

@@ -6,8 +6,7 @@ import pytest
 from helpers import TINY_MODEL, last_wins
 from maxdata import load_config
 from maxdata.data.gather import gather
-from maxdata.model import decoder
-from maxdata.model.decoder import Decoder, decoder_with, initial_weights, training_flops_per_token
+from maxdata.model.decoder import decoder_with, initial_weights, training_flops_per_token
 from maxdata.model.loss import summed_loss
 
 RANDOM = np.random.default_rng(0)
@@ -66,7 +65,7 @@ def reference_logits(config, weights, tokens):
     "overrides",
     [
         [],
-        ["logits_via_embedding=true", "scan_layers=false", "rope_max_timescale=50"],
+        ["logits_via_embedding=true", "scan_layers=false", "rope_max_timescale=50", "attention=cpu_blocks"],
         ["logits_via_embedding=true", "normalize_embedding_logits=false", "base_num_kv_heads=4"],
     ],
 )
@@ -79,7 +78,7 @@ def test_logits_match_an_independent_reference(overrides):
     assert 1e-4 < np.abs(rounded - expected).mean() < 0.05
 
 
-@pytest.mark.parametrize("attention", ["autoselected", "dot_product"])
+@pytest.mark.parametrize("attention", ["cpu_blocks", "dot_product"])
 def test_l1_a_piece_does_not_see_the_one_before(attention):
     config = model_config(f"attention={attention}")
     weights = random_weights(config)
@@ -137,32 +136,6 @@ def gradient_program(batch, *overrides):
 def test_the_full_logits_never_exist():
     compiled = gradient_program(gather([[B]], 4, 128), "vocab_size=20000", "num_vocab_tiling=16")
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 128 * 20000 * 4 / 2
-
-
-@pytest.mark.parametrize("setting", ["logits_via_embedding=false", "logits_via_embedding=true", "lora_rank=2"])
-def test_groups_of_rows_and_tiles_of_the_head_save_memory_and_change_no_gradient(setting, monkeypatch):
-    """The last of three tiles overlaps the second, and targets lie in each. Three groups have two rows each."""
-    ids = np.random.default_rng(2).integers(9000, size=(6, 250))
-    batch = gather([[row[:100], row[100:]] for row in ids], 6, 256)
-    settings = ["vocab_size=9000", "remat_policy=full", "num_vocab_tiling=2", "load_parameters_path=unread", setting]
-    weights, in_pieces = random_weights(model_config(*settings)), gradient_program(batch, *settings)
-    monkeypatch.setattr(Decoder, "works_in_pieces", False)
-    whole = gradient_program(batch, *settings)
-    actual, expected = in_pieces(weights), whole(weights)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max()), actual, expected)
-    assert in_pieces.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes
-
-
-def test_many_groups_of_rows_do_not_round_the_gradient_of_bfloat16_weights(monkeypatch):
-    monkeypatch.setattr(decoder, "_LEAST_GROUP_TOKENS", 1)
-    config = model_config("remat_policy=full", "weight_dtype=bfloat16", "dtype=float32")
-    weights = initial_weights(config)
-
-    def gradient(rows):
-        loss = loss_function(config, gather([[B]] * rows, rows, 16))
-        return np.float32(jax.jit(jax.grad(lambda weights: loss(weights)[0] / rows))(weights)["layers"]["mlp_out"])
-
-    np.testing.assert_allclose(gradient(512), one := gradient(1), atol=0.01 * np.abs(one).max())
 
 
 def test_remat_and_scan_change_memory_but_not_gradients():

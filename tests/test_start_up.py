@@ -6,12 +6,14 @@ import importlib.util
 import os
 import sys
 import types
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from jax._src import hardware_utils
 from jax._src.clusters import K8sCluster
+from jaxlib import xla_client
 
 from helpers import read_documents, run, write_jsonl
 from maxdata import ConfigError, create_mesh, load_config
@@ -19,7 +21,8 @@ from maxdata.config import to_yaml
 from maxdata.distributed import hardware
 from maxdata.distributed.discovery import Membership, find_membership
 from maxdata.distributed.mesh import arrange_devices
-from maxdata.distributed.runtime import start_runtime
+from maxdata.distributed.runtime import find_devices, start_runtime
+from maxdata.errors import MaxdataError
 
 POD = "KUBERNETES_SERVICE_HOST=127.0.0.1"
 MAXTEXT = "JAX_COORDINATOR_IP=head JAX_COORDINATOR_PORT=99 NNODES=4"
@@ -147,27 +150,77 @@ def test_tpus_are_left_to_jax(tpu_chips):
     assert membership("hardware=cpu") is None
 
 
-def test_a_tpu_gets_the_flags_that_compile_uses_unless_the_user_has_some(tpu_chips):
+def flags(variable):
+    return dict(flag.removeprefix("--").partition("=")[::2] for flag in os.environ[variable].split())
+
+
+def test_a_tpu_gets_the_flags_that_compile_uses_and_a_users_flag_replaces_only_itself(tpu_chips):
     options = hardware.tpu_compiler_options("TPU v5 lite")
-    os.environ["LIBTPU_INIT_ARGS"] = " --xla_tpu_use_enhanced_launch_barrier=true"  # As importing JAX leaves it.
-    hardware.set_default_flags()
-    hardware.set_default_flags()
-    assert options
-    assert os.environ["LIBTPU_INIT_ARGS"].split()[1:] == [f"--{name}={value}" for name, value in options.items()]
-
-    os.environ["LIBTPU_INIT_ARGS"] = own = "--xla_tpu_scoped_vmem_limit_kib=1"
-    hardware.set_default_flags()
-    assert (os.environ["LIBTPU_INIT_ARGS"], hardware.tpu_compiler_options("TPU v5 lite")) == (own, {})
+    os.environ["LIBTPU_INIT_ARGS"] = " --xla_enable_async_all_gather=false --xla_other=1"
+    assert hardware.tpu_compiler_options("TPU v5 lite").keys() == options.keys() - {"xla_enable_async_all_gather"}
+    hardware.set_defaults()
+    hardware.set_defaults()
+    assert flags("LIBTPU_INIT_ARGS") == options | {"xla_enable_async_all_gather": "false", "xla_other": "1"}
+    assert len(os.environ["LIBTPU_INIT_ARGS"].split()) == len(options) + 1
 
 
-@pytest.mark.parametrize(("given", "added"), [("", 1), ("--xla_dump_to=x", 1), ("--xla_gpu_x=1", 0), ("flags.txt", 0)])
-def test_a_gpu_gets_flags_that_xla_knows_unless_the_user_has_some(monkeypatch, given, added):
+@pytest.mark.parametrize("kind", ["TPU v5", "TPU v6 lite"])
+def test_v5p_and_v6e_hand_collectives_to_their_sparse_cores(kind):
+    assert hardware.tpu_compiler_options(kind)["xla_tpu_enable_sparse_core_collective_offload_all_gather"] == "true"
+
+
+@pytest.fixture
+def gpu_chips(monkeypatch):
     monkeypatch.setattr(hardware_utils, "has_visible_nvidia_gpu", lambda: True)
-    os.environ["XLA_FLAGS"] = given
-    hardware.set_default_flags()
-    flags = os.environ["XLA_FLAGS"].removeprefix(given).split()
-    assert len(flags) == added
-    jax.jit(abs).lower(1).compile({flag[2:].split("=")[0]: True for flag in flags})  # Refuses an unknown name.
+
+
+@pytest.mark.parametrize("is_in_a_file", [False, True])
+def test_a_users_gpu_flag_replaces_only_itself(gpu_chips, is_in_a_file):
+    own = "--xla_gpu_cuda_data_dir=/cuda\n--xla_gpu_enable_triton_gemm=true"
+    Path("flags.txt").write_text(own)
+    os.environ["XLA_FLAGS"] = "flags.txt" if is_in_a_file else own
+    hardware.set_defaults()
+    assert os.environ["XLA_FLAGS"].endswith(own) and os.environ["XLA_FLAGS"].count("triton_gemm") == 1
+    assert flags("XLA_FLAGS")["xla_gpu_enable_latency_hiding_scheduler"] == "true"
+    assert flags("XLA_FLAGS")["xla_gpu_shard_autotuning"] == "false"
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"), [("", 0.9), ("XLA_CLIENT_MEM_FRACTION=.5", 0.5), ("XLA_PYTHON_CLIENT_MEM_FRACTION=.8", 0.8)]
+)
+def test_jax_takes_nine_tenths_of_a_gpu_unless_the_user_says_otherwise(gpu_chips, settings, share):
+    config_with(settings)
+    hardware.set_defaults()
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == hardware.gpu_memory_share() == share
+
+
+def test_a_device_that_is_there_but_busy_is_no_mistake_in_the_settings(gpu_chips, monkeypatch):
+    def refuse(platform):
+        raise RuntimeError("Unable to initialize backend: the device is busy")
+
+    monkeypatch.setattr(jax, "devices", refuse)
+    for settings, status in (("", 1), ("hardware=gpu", 1), ("hardware=tpu", 2)):
+        with pytest.raises(MaxdataError, match="is busy") as caught:
+            find_devices(config_with(settings).runtime)
+        assert caught.value.exit_status == status
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [
+        *((name, "127.0.0.1:99") for name in ("127.0.0.1", "localhost", "LocalHost.", "localhost.localdomain")),
+        *((name, f"{name}:99") for name in ("127.0.1.1", "[::1]")),
+        *((name, None) for name in ("node1", "10.0.0.1", "localhost.example.org")),
+    ],
+)
+def test_a_coordinator_that_is_named_on_loopback_listens_only_there(monkeypatch, name, bound):
+    def initialize(address, *_, coordinator_bind_address, **__):
+        assert (address, coordinator_bind_address) == (bound or f"{name}:99", bound)
+        raise InterruptedError("far enough")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    with pytest.raises(MaxdataError, match="far enough"):
+        start_runtime(config_with(f'coordinator_address="{name}:99" num_hosts=2 host_index=0'))
 
 
 def test_compiled_programs_are_kept_by_default_and_are_no_data():

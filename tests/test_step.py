@@ -44,6 +44,7 @@ def data_parallel_step():
     [
         [],
         ["gradient_accumulation_steps=2", "ici_data_parallelism=2", "ici_tensor_parallelism=2"],
+        ["gradient_accumulation_steps=3", "ici_data_parallelism=4", "ici_context_parallelism=2"],
         ["gradient_accumulation_steps=8", "ici_tensor_parallelism=8"],
         ["gradient_accumulation_steps=3", "expansion_factor_real_data=2"],
     ],
@@ -66,15 +67,6 @@ def test_state_is_created_sharded_in_its_types_and_donated():
         matrices = [tree["embedding"], tree["head"], *(w for w in jax.tree.leaves(tree["layers"]) if w.ndim > 2)]
         assert [(w.size // w.addressable_shards[0].data.size, w.dtype) for w in matrices] == [(8, dtype)] * 8
     assert metrics["learning/loss"] == pytest.approx(data_parallel_step()[2]["learning/loss"], rel=0.01)
-
-
-@pytest.mark.thorough
-def test_bfloat16_weights_get_the_whole_gradient_of_a_frequent_token():
-    rows = [[np.full(LENGTH + 1, 5)]] * 8
-    _, rounded, _ = one_step("weight_dtype=bfloat16", "mu_dtype=float32", "ici_tensor_parallelism=8", rows=rows)
-    _, exact, _ = one_step("gradient_accumulation_steps=8", "ici_tensor_parallelism=8", rows=rows)
-    error = np.linalg.norm(rounded.mu["embedding"] - exact.mu["embedding"]) / np.linalg.norm(exact.mu["embedding"])
-    assert error < 0.05
 
 
 def test_l3_a_microbatch_with_nothing_to_train_on_changes_nothing():

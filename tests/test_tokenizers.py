@@ -254,7 +254,6 @@ def test_a_hub_name():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_tokenizers_0_23_gives_the_same_ids(tmp_path):
     run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target=old", "tokenizers==0.23.*"])
     write_tokenizer_json("tokenizer.json")

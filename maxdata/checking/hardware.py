@@ -6,7 +6,7 @@ import os
 
 from maxdata.config import Config
 from maxdata.config.schema import MESH_AXES
-from maxdata.distributed.topologies import find_pod
+from maxdata.distributed.topologies import find_topology
 from maxdata.errors import ConfigError
 
 
@@ -22,11 +22,10 @@ def planned_devices(config: Config, given: int | None, of_run: int | None) -> De
     within, across = (
         [getattr(mesh, f"{family}_{axis}_parallelism") for axis in MESH_AXES] for family in ("ici", "dcn")
     )
-    slices = max(mesh.compile_topology_num_slices, 0)
     if mesh.compile_topology and not given:
-        generation, shape = find_pod(mesh.compile_topology)
-        per_chip = 1 if generation.chip_config == "megacore" else generation.counted_per_chip
-        return Devices(math.prod(shape) * per_chip * (slices or 1), slices or 1, "compile_topology")
+        topology = find_topology(mesh)
+        return Devices(topology.count, topology.slices, "compile_topology")
+    slices = max(mesh.compile_topology_num_slices, 0)
     if count := given or of_run:
         # Keys that fix a slice's size tell how many there are.
         slices = slices or (abs(math.prod(across)) if -1 in within else max(count // math.prod(within), 1))

@@ -1,7 +1,7 @@
-"""Compile the training step for a TPU pod on this machine, and report its memory, FLOPs and collectives.
+"""Compile the training step for GPUs or TPUs on this machine, and report its memory, FLOPs and collectives.
 
-It needs maxdata[tpu] and compile_topology, such as v5e-256, but no TPU and no data.
-It exits 2 if the step is too large.
+It needs compile_topology, such as h100-8 or v5e-256, and maxdata[gpu-compiler] or maxdata[tpu], but no device and no
+data. It exits 2 if the step is too large.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from typing import Any
 from maxdata.commands.arguments import add_config_arguments, path_and_overrides
 from maxdata.config import load_config
 from maxdata.config.checks import check_length
-from maxdata.distributed.topologies import find_pod
+from maxdata.distributed.topologies import find_topology
 from maxdata.errors import ConfigError
 
 STDOUT_IS_DATA = True
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(*path_and_overrides(arguments), needs_data=False)
     check_length(config)
-    find_pod(config.mesh.compile_topology)
+    find_topology(config.mesh)
     from maxdata.training.sizing import size_step
 
     report = size_step(config)
@@ -40,7 +40,7 @@ def as_text(report: dict[str, Any]) -> str:
     mesh = " ".join(f"{axis}={size}" for axis, size in report["mesh"].items())
     used, limit = report["memory_bytes"], report["memory_limit_bytes"]
     lines = {
-        "Pod": f"{report['slices']} x {report['topology']}, {report['devices']} devices: {mesh}",
+        "Devices": f"{report['topology']}, {report['devices']} in {report['slices']} slice(s) or node(s): {mesh}",
         "Model": f"{report['parameters']:,} parameters, attention={report['attention']}",
         "Step": f"{report['rows_per_step']:,} rows in {report['microbatches']} microbatch(es), "
         f"{report['tokens_per_step']:,} tokens",
@@ -55,6 +55,8 @@ def as_text(report: dict[str, Any]) -> str:
         lines["Collectives"] = "per device and step" if report["collectives"] else "none"
         for kind, total in report["collectives"].items():
             lines[f"  {kind}"] = f"{_size(total['bytes'])} in {total['count']:,}"
+            if "overlapped_bytes" in total:
+                lines[f"  {kind}"] += f", {total['overlapped_bytes'] / total['bytes']:.0%} of it during other work"
     else:
         lines["Compiler"] = report["compiler_message"]
     return "\n".join(f"{name:<22}{text}" for name, text in lines.items())

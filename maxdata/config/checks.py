@@ -15,8 +15,6 @@ def check_across_sections(config: Config, given: set[str]) -> None:
     check_length(config)
     if "lora.enable_lora" in given and not config.model.lora_rank:
         raise ConfigError("lora.enable_lora needs a lora_rank, such as 16.")
-    if config.model.weight_dtype == "bfloat16" and not config.model.lora_rank and 0 < config.learning_rate < 2e-4:
-        logger.warning("With weight_dtype=bfloat16, most updates at this learning_rate are rounded away. Use float32.")
     origins = config.model.load_hf_model, config.checkpoint.load_parameters_path, config.checkpoint.load_full_state_path
     if config.model.lora_rank and not any(origins):
         raise ConfigError("lora_rank adapts a trained model. Name one in load_hf_model or load_parameters_path.")

@@ -90,7 +90,8 @@ _SUPERSEDED = {
 }
 _EQUIVALENT_VALUES = {
     ("grain_packing_type", "first_fit"): "best_fit",
-    ("attention", "cudnn_flash_te"): "cudnn_flash_jax",
+    ("attention", "cudnn_flash_te"): "gpu_flash",
+    ("attention", "cudnn_flash_jax"): "gpu_flash",
 }
 _ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {
     "tokenizer_type": ("huggingface", "tiktoken"),

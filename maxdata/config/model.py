@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from maxdata.config.section import Count, CountOrOff, FloatType, Index, NonNegative, Positive, Seed, Vocabulary, key
 
 Activation = Literal["silu", "gelu", "gelu_exact", "relu", "linear"]
+SplashBlock = Annotated[int, Field(gt=0, multiple_of=128)] | None
 RematPolicy = Literal[
     "none",
     "minimal",
@@ -108,9 +109,18 @@ class ModelConfig(Architecture):
     weight_dtype: FloatType = key("Type of stored weights. LoRA's adapters are always float32.", "float32")
     logits_dot_in_fp32: bool = key("Run the output head in float32.", False)
     matmul_precision: Literal["default", "high", "highest"] = key("JAX's matrix precision.", "default")
-    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax"] = key(
+    attention: Literal["autoselected", "dot_product", "flash", "gpu_flash", "cpu_blocks"] = key(
         "The kernel. `flash` is the device's fused one, and `dot_product` the reference.", "autoselected"
     )
+    sa_block_q: SplashBlock = key("Most queries in a block of splash attention. Unset: 1,024 on v6e, else 512.", None)
+    sa_block_kv: SplashBlock = key("Most keys that splash attention loads at a time. Unset: likewise.", None)
+    sa_block_kv_compute: SplashBlock = key("Most keys that it multiplies at a time. Unset: likewise.", None)
+    sa_block_q_dkv: SplashBlock = key("As `sa_block_q`, for the gradient of keys and values.", None)
+    sa_block_kv_dkv: SplashBlock = key("As `sa_block_kv`, for the gradient of keys and values.", None)
+    sa_block_kv_dkv_compute: SplashBlock = key("As `sa_block_kv_compute`, for the gradient of keys and values.", None)
+    sa_block_q_dq: SplashBlock = key("As `sa_block_q`, for the gradient of queries.", None)
+    sa_block_kv_dq: SplashBlock = key("As `sa_block_kv`, for the gradient of queries.", None)
+    sa_use_fused_bwd_kernel: bool = key("Get splash attention's gradients from one kernel, with more memory.", False)
     scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
     remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
     num_vocab_tiling: Count = key("Most chunks of a device's tokens in which logits and loss are computed.", 8)
@@ -118,7 +128,7 @@ class ModelConfig(Architecture):
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
 
-    most_pieces: int = Field(-1, exclude=True)  # Not a key: the limit on a row's pieces that the data keys set.
+    gpu_shared_memory: int = Field(232_448, exclude=True)  # Not a key: the bytes that the GPU gives a kernel's tiles.
 
     @property
     def logit_scale(self) -> float:

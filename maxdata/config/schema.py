@@ -103,7 +103,7 @@ class MeshConfig(Section):
     dcn_fsdp_parallelism: CountOrOff = key("As `ici_fsdp_parallelism`, across slices.", 1)
     dcn_context_parallelism: CountOrOff = key("As `ici_context_parallelism`, across slices.", 1)
     dcn_tensor_parallelism: CountOrOff = key("As `ici_tensor_parallelism`, across slices.", 1)
-    compile_topology: str = key("The TPU pod for `maxdata compile`, such as `v5e-256`.", "")
+    compile_topology: str = key("The devices for `maxdata compile`, such as `h100-8` or `v5e-256`.", "")
     compile_topology_num_slices: CountOrOff = key("How many of them. -1: one.", -1)
 
     @field_validator("*")

@@ -35,9 +35,9 @@ def create_mesh(config: Config) -> Mesh:
     return arrange_devices(config.mesh, find_devices(config.runtime))
 
 
-def arrange_devices(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+def arrange_devices(config: MeshConfig, devices: Sequence[Any], slices_are_hosts: bool = False) -> Mesh:
     """Only the dcn_* axes cross slices. A slice of GPUs is what NVLink joins, which is usually one machine."""
-    slices = Counter(getattr(device, "slice_index", 0) for device in devices)
+    slices = Counter(getattr(device, "process_index" if slices_are_hosts else "slice_index", 0) for device in devices)
     if len(set(slices.values())) > 1:
         raise ConfigError(f"The slices have {list(slices.values())} devices. Give each slice or machine equally many.")
     unit = f"devices per slice; the dcn_* keys span the {len(slices)} slices" if len(slices) > 1 else "devices"
@@ -45,9 +45,10 @@ def arrange_devices(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     try:
         if len(slices) > 1:
             across = axis_sizes(config, "dcn", len(slices), "slices")
-            return Mesh(
-                mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True), MESH_AXES
+            grid = mesh_utils.create_hybrid_device_mesh(
+                within, across, devices, process_is_granule=slices_are_hosts, allow_split_physical_axes=True
             )
+            return Mesh(grid, MESH_AXES)
         for key, size in config:
             if key.startswith("dcn") and size > 1:
                 logger.warning(f"{key}={size} has no effect, because all devices are in one slice.")

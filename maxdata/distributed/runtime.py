@@ -1,8 +1,10 @@
 """Joins the cluster, if there is one, and finds the devices."""
 
 import functools
+import ipaddress
 import math
 import os
+import re
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from maxdata.config import Config, RuntimeConfig
 from maxdata.distributed import cluster, hardware
 from maxdata.distributed.discovery import Membership, explained, find_membership
-from maxdata.errors import ConfigError
+from maxdata.errors import ConfigError, MaxdataError
 from maxdata.storage import is_url, join
 
 _CACHE_FOLDER = ".jax_cache"  # Hidden, so that no listing of a corpus takes it for data.
@@ -22,7 +24,7 @@ def start_runtime(config: Config) -> None:
     if config.runtime.hardware == "cpu":
         jax.config.update("jax_platforms", "cpu")
     else:
-        hardware.set_default_flags()
+        hardware.set_defaults()
     _keep_compiled_programs(config)
     if not jax.distributed.is_initialized() and (membership := find_membership(config.runtime)):
         _join(membership, config)
@@ -33,6 +35,8 @@ def find_devices(config: RuntimeConfig) -> list[Any]:
     try:
         devices = list(jax.devices(platform))
     except RuntimeError as error:
+        if hardware.has_devices(platform) and "initialize" in str(error):  # The job before may still hold it.
+            raise MaxdataError(f"JAX cannot open this machine's devices: {error}") from None
         extra = "tpu" if platform == "tpu" else "cuda"
         raise ConfigError(
             f"hardware={config.hardware}, but JAX finds no such device: {error}\n"
@@ -58,19 +62,19 @@ def _keep_compiled_programs(config: Config) -> None:
 
 
 def _join(membership: Membership, config: Config) -> None:
-    is_on_loopback = (membership.coordinator or "").startswith("127.0.0.1:")
+    loopback = _on_loopback(membership.coordinator or "")
     with explained():
         jax.distributed.initialize(
-            membership.coordinator,
+            loopback or membership.coordinator,
             membership.hosts,
             membership.host,
             local_device_ids=membership.gpus,
             cluster_detection_method=membership.detection,
             initialization_timeout=config.runtime.jax_distributed_initialization_timeout,
             heartbeat_timeout_seconds=math.ceil(2 * config.faults.host_timeout_seconds) + 60,  # After the watchdog.
-            coordinator_bind_address=membership.coordinator if is_on_loopback else None,
+            coordinator_bind_address=loopback,  # Without it, the coordinator listens on every interface.
         )
-    if is_on_loopback:
+    if loopback:
         from jax._src import xla_bridge
         from jaxlib import _jax
 
@@ -78,3 +82,14 @@ def _join(membership: Membership, config: Config) -> None:
         collectives = _jax.make_gloo_tcp_collectives(cluster.client(), hostname="127.0.0.1")
         factory = functools.partial(xla_bridge.make_cpu_client, collectives)
         xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _on_loopback(address: str) -> str | None:
+    """The address in numbers, if only this machine can reach it. A machine's own name may be for the others too."""
+    name, _, port = address.lower().rpartition(":")
+    if re.fullmatch(r"(.*\.)?localhost(\.localdomain)?\.?", name):
+        return f"127.0.0.1:{port}"
+    try:
+        return address if ipaddress.ip_address(name.strip("[]")).is_loopback else None
+    except ValueError:
+        return None

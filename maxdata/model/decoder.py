@@ -10,11 +10,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxdata.config import ModelConfig
-from maxdata.model.attention import Cache
-from maxdata.model.kernels import attend
+from maxdata.model.attention import attend
+from maxdata.model.attention.cache import Cache
 from maxdata.model.layer import Layer, Norm, normal
 from maxdata.model.lora import Weights, initial_adapters
-from maxdata.model.sharding import by_rows, is_one_cpu, weight_shardings
+from maxdata.model.sharding import by_rows, looked_up, weight_shardings
 
 # What each remat policy keeps for the backward pass, besides a layer's input.
 _KEPT = {
@@ -26,7 +26,6 @@ _KEPT = {
     "minimal": ("qkv", "attention_out", "mlp_out", "mlp_in"),
     "minimal_with_context": ("qkv", "attention_out", "mlp_out", "mlp_in", "context"),
 }
-_LEAST_GROUP_TOKENS = 512  # Each group of rows passes over a layer's weights and their gradient.
 
 
 class Parameters(NamedTuple):
@@ -65,33 +64,17 @@ class Decoder(nnx.Module):
         """The final hidden states, [rows, length, width]. `logits` takes any run of them."""
         config = self.config
 
-        def to_rows(layer: Layer, adapters: Weights, rows: tuple[jax.Array, ...]) -> jax.Array:
-            x, positions, segments = rows
+        def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
+            layer, adapters = parts
             query, key, value = layer.before_attention(x, positions, adapters)
-            context = attend(config, query, key, value, segments)
-            return layer.after_attention(x, context, adapters)
+            return layer.after_attention(x, attend(config, query, key, value, segments), adapters), None
 
         if config.remat_policy != "none":
             policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[config.remat_policy])
-            to_rows = jax.checkpoint(to_rows, policy=policy, prevent_cse=not config.scan_layers)
-        groups = _row_groups(*tokens.shape) if self.works_in_pieces else 1
-
-        def apply(x: jax.Array, parts: tuple[Layer, Weights]) -> tuple[jax.Array, None]:
-            if groups == 1:
-                return to_rows(*parts, (x, positions, segments)), None
-            # The groups' gradients are summed in the weights' type.
-            parts = jax.tree.map(lambda weight: weight.astype(jnp.float32), parts)
-            grouped = tuple(array.reshape(groups, -1, *array.shape[1:]) for array in (x, positions, segments))
-            return jax.lax.map(functools.partial(to_rows, *parts), grouped).reshape(x.shape), None
-
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not config.scan_layers)
         x = self._embed(tokens, positions)
         x, _ = jax.lax.scan(apply, x, (self.layers, adapters or {}), unroll=not config.scan_layers)
         return self.final_norm(x)
-
-    @property
-    def works_in_pieces(self) -> bool:
-        """A CPU is as fast on some rows or columns at a time, which saves memory but takes longer to compile."""
-        return self.config.remat_policy == "full" and is_one_cpu()
 
     def extend(self, tokens: jax.Array, cache: Cache, adapters: Weights) -> tuple[jax.Array, Cache]:
         """The same for tokens that follow those in the cache, and the cache with them in it."""
@@ -110,26 +93,21 @@ class Decoder(nnx.Module):
 
     def _embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         # The lookup's gradient is summed in the table's type, and in bfloat16 a frequent token's sum stalls.
-        x = self.embedding[...].astype(jnp.float32)[tokens]
+        x = looked_up(self.embedding[...].astype(jnp.float32), "embedding", tokens)
         if self.config.trainable_position_size > 0:
-            x += self.position_embedding[...].astype(jnp.float32)[positions]
+            x += looked_up(self.position_embedding[...].astype(jnp.float32), "position_embedding", positions)
         return by_rows(x.astype(self.config.dtype))
 
     def head_operands(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The hidden states and the [width, vocabulary] head, in the type in which they are multiplied."""
+        """The hidden states, in the type in which they are multiplied, and the [width, vocabulary] head as stored."""
         head = self.embedding[...].T if self.config.logits_via_embedding else self.head[...]
-        dtype = jnp.float32 if self.config.logits_dot_in_fp32 else hidden.dtype
-        return hidden.astype(dtype), head.astype(dtype)
+        return hidden.astype(jnp.float32 if self.config.logits_dot_in_fp32 else hidden.dtype), head
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, length, vocabulary] in float32."""
-        logits = jnp.einsum("bld,dv->blv", *self.head_operands(hidden), preferred_element_type=jnp.float32)
+        hidden, head = self.head_operands(hidden)
+        logits = jnp.einsum("bld,dv->blv", hidden, head.astype(hidden.dtype), preferred_element_type=jnp.float32)
         return by_rows(logits * self.config.logit_scale, tensor_dimension=2)
-
-
-def _row_groups(rows: int, length: int) -> int:
-    most = min(rows, max(rows * length // _LEAST_GROUP_TOKENS, 1))
-    return next(count for count in range(most, 0, -1) if rows % count == 0)
 
 
 def initial_weights(config: ModelConfig) -> Weights:

@@ -12,9 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxdata.config import ModelConfig
 from maxdata.config.model import Matrix
-from maxdata.model.attention import rotate
 from maxdata.model.lora import Weights, adapter_output
-from maxdata.model.sharding import by_rows, device_kind, token_shards
+from maxdata.model.products import plus_bias, product
+from maxdata.model.rope import rotate
+from maxdata.model.sharding import by_rows
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
@@ -35,16 +36,6 @@ _PROJECTIONS = {
 
 def normal(key: jax.Array, shape: tuple[int, ...], deviation: float, config: ModelConfig) -> nnx.Param[jax.Array]:
     return nnx.Param((deviation * jax.random.normal(key, shape)).astype(config.weight_dtype))
-
-
-def _product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """[rows, length, inputs...] by [inputs..., outputs...]."""
-    inputs = x.ndim - 2
-    if device_kind() != "cpu" or token_shards(x.shape[1])[1] > 1:
-        return jnp.tensordot(x, weight, inputs)
-    # With plain matrices, a CPU transposes no activation for the weight's gradient. A TPU would gather more.
-    size = math.prod(weight.shape[:inputs])
-    return (x.reshape(-1, size) @ weight.reshape(size, -1)).reshape(*x.shape[:2], *weight.shape[inputs:])
 
 
 class Norm(nnx.Module):
@@ -103,7 +94,7 @@ class Layer(nnx.Module):
         return query, key, value
 
     def after_attention(self, x: jax.Array, context: jax.Array, adapters: Weights) -> jax.Array:
-        x += self._project(Matrix("attention_out"), checkpoint_name(context, "context"), adapters)
+        x += self._project(Matrix("attention_out"), context, adapters)
         normed = self.mlp_norm(x)
         branches = (
             _ACTIVATIONS[name](self._project(Matrix("mlp_in", branch), normed, adapters))
@@ -114,9 +105,9 @@ class Layer(nnx.Module):
     def _project(self, matrix: Matrix, x: jax.Array, adapters: Weights) -> jax.Array:
         name, tensor_dimension = _PROJECTIONS[matrix.weight]
         index = ... if matrix.branch is None else matrix.branch
-        y = _product(x, getattr(self, matrix.weight)[index].astype(x.dtype))
+        y = product(x, getattr(self, matrix.weight)[index], matrix.weight)
         if hasattr(self, f"{matrix.weight}_bias"):
-            y += getattr(self, f"{matrix.weight}_bias")[index].astype(x.dtype)
+            y = plus_bias(y, getattr(self, f"{matrix.weight}_bias")[index])
         if (change := adapter_output(self.config, adapters, matrix, x)) is not None:
             y += change.reshape(y.shape)
         return checkpoint_name(by_rows(y, tensor_dimension), name)

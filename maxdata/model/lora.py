@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from maxdata.config import ModelConfig
 from maxdata.config.model import Matrix
+from maxdata.model.products import product
 
 Weights = dict[str, Any]  # Nested by module; the form in which weights are trained and stored.
 
@@ -27,7 +28,7 @@ def adapter_output(config: ModelConfig, adapters: Weights, matrix: Matrix, x: ja
     """[rows, length, outputs], or None if the matrix has no adapter."""
     for adapted, a, b in _factors(config, adapters):
         if adapted == matrix:
-            return x.reshape(*x.shape[:2], -1) @ a.astype(x.dtype) @ b.astype(x.dtype)
+            return product(product(x.reshape(*x.shape[:2], -1), a, "a"), b, "b")
     return None
 
 

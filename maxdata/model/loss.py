@@ -4,7 +4,6 @@ In einsums: s shards of the batch, t a shard's tokens in one chunk, d width, v v
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,9 @@ import jax.numpy as jnp
 
 from maxdata.config import ModelConfig
 from maxdata.model.decoder import Decoder
-from maxdata.model.sharding import by_shards, on_every_shard, token_shards
+from maxdata.model.sharding import by_shards, on_every_shard, scattered, token_shards
 
 _SMALL_CHUNK_TOKENS = 512
-_TILE_COLUMNS = 4096
 
 Gradients = tuple[jax.Array | None, jax.Array]  # Of the head, unless it is frozen, and of the hidden states.
 
@@ -32,7 +30,6 @@ class TokenLosses(NamedTuple):
 class _Settings(NamedTuple):
     config: ModelConfig
     z_multiplier: float
-    has_tiles: bool
 
 
 def summed_loss(
@@ -63,7 +60,7 @@ def summed_loss(
         return array.reshape(row_shards, length_shards, grid[1], grid[3]).swapaxes(1, 2).reshape(rows, length)
 
     hidden, head = model.head_operands(hidden)
-    settings = _Settings(model.config, z_multiplier, model.works_in_pieces and head.shape[1] > _TILE_COLUMNS)
+    settings = _Settings(model.config, z_multiplier)
     total, losses = _fused(settings, head, *map(in_chunks, (hidden, targets, is_trained / divisor)))
     return total, TokenLosses(*map(in_rows, losses))
 
@@ -79,59 +76,33 @@ def _forward(
     settings: _Settings, head: jax.Array, hidden: jax.Array, targets: jax.Array, weights: jax.Array
 ) -> tuple[tuple[jax.Array, TokenLosses], Gradients]:
     """The head is gathered once, and each shard sums its own gradient of it, so that no chunk waits for the network."""
-    (config, z_multiplier, has_tiles), head = settings, on_every_shard(head)
+    (config, z_multiplier), stored_type = settings, head.dtype
+    head = on_every_shard(head.astype(hidden.dtype))
 
     def add_chunk(head_gradient: jax.Array | None, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array | None, Any]:
         hidden, targets, weights = chunk
         logits = by_shards(_product("std,dv->stv", hidden, head), 2) * config.logit_scale
         log_normaliser = jax.nn.logsumexp(logits, axis=-1)
-
-        def gradients_of(logits: jax.Array, head: jax.Array, columns: jax.Array, so_far: jax.Array | None) -> Gradients:
-            """For some columns of the head. Those numbered -1 do not count."""
-            shares = jnp.exp(logits - log_normaliser[..., None]) * (1 + 2 * z_multiplier * log_normaliser[..., None])
-            slope = (shares - (columns == targets[..., None])) * (weights[..., None] * config.logit_scale)
-            slope = jnp.where((weights[..., None] > 0) & (columns >= 0), slope, 0).astype(head.dtype)
-            if so_far is not None:
-                so_far = by_shards(so_far + _product("std,stv->sdv", hidden, slope), 2)
-            return so_far, by_shards(_product("stv,dv->std", slope, head))
-
-        if has_tiles:
-            target_logits = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
-            head_gradient, hidden_gradient = _by_tiles(gradients_of, logits, head, head_gradient)
-        else:  # A masked sum, unlike a gather, stays local when the vocabulary is split over devices.
-            columns = jnp.arange(logits.shape[-1])
-            target_logits = jnp.sum(logits, axis=-1, where=columns == targets[..., None])
-            head_gradient, hidden_gradient = gradients_of(logits, head, columns, head_gradient)
+        is_target = jnp.arange(logits.shape[-1]) == targets[..., None]
+        # A masked sum, unlike a gather, stays local when the vocabulary is split over devices.
+        target_logits = jnp.sum(logits, axis=-1, where=is_target)
+        shares = jnp.exp(logits - log_normaliser[..., None]) * (1 + 2 * z_multiplier * log_normaliser[..., None])
+        slope = (shares - is_target) * (weights[..., None] * config.logit_scale)
+        slope = jnp.where(weights[..., None] > 0, slope, 0).astype(head.dtype)
+        if head_gradient is not None:
+            head_gradient = by_shards(head_gradient + _product("std,stv->sdv", hidden, slope), 2)
+        hidden_gradient = by_shards(_product("stv,dv->std", slope, head))
         losses = (jnp.where(weights > 0, loss, 0) for loss in (log_normaliser - target_logits, log_normaliser**2))
         return head_gradient, (TokenLosses(*losses), hidden_gradient.astype(hidden.dtype))
 
     zeros = None if config.lora_rank else by_shards(jnp.zeros((hidden.shape[1], *head.shape)), 2)
     head_gradient, (losses, hidden_gradient) = jax.lax.scan(add_chunk, zeros, (hidden, targets, weights))
-    if head_gradient is not None:  # It crosses the network in the activations' type, as the layers' gradients do.
-        head_gradient = jnp.sum(head_gradient.astype(head.dtype), axis=0, dtype=head.dtype)
+    if head_gradient is not None:
+        head_gradient = scattered(jnp.sum(head_gradient, axis=0), "head").astype(stored_type)
+        # Otherwise the compiler keeps the whole gradient on every device until the backward pass has ended.
+        head_gradient, hidden_gradient = jax.lax.optimization_barrier((head_gradient, hidden_gradient))
     total = jnp.sum(weights * (losses.cross_entropy + z_multiplier * losses.squared_log_normaliser))
     return (total, losses), (head_gradient, hidden_gradient)
-
-
-def _by_tiles(
-    gradients_of: Callable[..., Gradients], logits: jax.Array, head: jax.Array, head_gradient: jax.Array | None
-) -> Gradients:
-    """A CPU fuses nothing into a product, so it would hold the slope and the head's share of the gradient whole."""
-    width, vocabulary = head.shape
-
-    def add_tile(index: jax.Array, sums: Gradients) -> Gradients:
-        head_gradient, hidden_gradient = sums
-        start = jnp.minimum(index * _TILE_COLUMNS, vocabulary - _TILE_COLUMNS)  # The last overlaps the one before.
-        columns = start + jnp.arange(_TILE_COLUMNS)
-        columns = jnp.where(columns < index * _TILE_COLUMNS, -1, columns)
-        tile = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=_TILE_COLUMNS, axis=-1)
-        of_head, of_hidden = gradients_of(tile(logits), tile(head), columns, jax.tree.map(tile, head_gradient))
-        if head_gradient is not None and of_head is not None:
-            head_gradient = jax.lax.dynamic_update_slice_in_dim(head_gradient, of_head, start, axis=-1)
-        return head_gradient, hidden_gradient + of_hidden
-
-    zeros = jnp.zeros((*logits.shape[:-1], width))
-    return jax.lax.fori_loop(0, -(-vocabulary // _TILE_COLUMNS), add_tile, (head_gradient, zeros))
 
 
 def _backward(

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxdata.config import ModelConfig
-from maxdata.model.attention import Cache
+from maxdata.model.attention.cache import Cache
 from maxdata.model.decoder import Parameters, decoder_with, precision_of
 
 _CHUNK = 64  # Prompts go in by so many tokens, so one program serves all lengths, in bounded memory.

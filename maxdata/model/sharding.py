@@ -1,6 +1,7 @@
 """How weights and activations lie on the mesh. The model's arithmetic does not depend on this."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,22 +10,27 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxdata.config.schema import BATCH_AXES
 from maxdata.log import logger
 
-# The mesh axis of each of a weight's last dimensions. Those before, such as the layer, are not split, nor are vectors.
-# Whatever lies along fsdp lies along context too.
-_WEIGHT_AXES: dict[str, tuple[str | None, ...]] = {
-    "embedding": ("tensor", "fsdp"),
-    "head": ("fsdp", "tensor"),
-    "query": ("fsdp", "tensor", None),
-    "key": ("fsdp", "tensor", None),
-    "value": ("fsdp", "tensor", None),
-    "attention_out": ("tensor", None, "fsdp"),
-    "mlp_in": ("fsdp", "tensor"),
-    "mlp_out": ("tensor", "fsdp"),
-    "position_embedding": (None, "fsdp"),
-    "a": ("fsdp", None),
-    "b": (None, "fsdp"),
+Axes = tuple[str, ...]
+
+_FSDP, _TENSOR = ("fsdp", "context"), ("tensor",)
+# The mesh axes of each of a weight's last dimensions. Those before, such as the layer, are not split, nor are vectors.
+_WEIGHT_AXES: dict[str, tuple[Axes, ...]] = {
+    "embedding": (_TENSOR, _FSDP),
+    "head": (_FSDP, _TENSOR),
+    "query": (_FSDP, _TENSOR, ()),
+    "key": (_FSDP, _TENSOR, ()),
+    "value": (_FSDP, _TENSOR, ()),
+    "attention_out": (_TENSOR, (), _FSDP),
+    "mlp_in": (_FSDP, _TENSOR),
+    "mlp_out": (_TENSOR, _FSDP),
+    "position_embedding": ((), _FSDP),
+    "a": (_FSDP, ()),
+    "b": ((), _FSDP),
 }
+# A GPU gathers along the first dimension only. For another, the compiler keeps a transposed copy of every layer's.
+_BEST_SPLIT_FIRST = ("attention_out", "mlp_out")
 _HEAD_AXES = ("tensor", "context")
+_REPLICA = "replica"
 
 
 def weight_shardings(weights: Any, mesh: Mesh) -> Any:
@@ -32,18 +38,56 @@ def weight_shardings(weights: Any, mesh: Mesh) -> Any:
     left_whole: dict[str, list[str]] = {}
 
     def sharding(path: Any, weight: Any) -> NamedSharding:
-        wanted, spec = _WEIGHT_AXES.get(path[-1].key, ()), []
-        for size, kind in zip(weight.shape, [None] * (weight.ndim - len(wanted)) + list(wanted), strict=True):
-            axes = {"fsdp": ("fsdp", "context"), "tensor": ("tensor",), None: ()}[kind]
-            spec.append(_dividing(size, axes, mesh))
-            for axis in set(axes) - set(spec[-1]):
-                left_whole.setdefault(axis, []).append(f"{path[-1].key} ({size})")
-        return NamedSharding(mesh, PartitionSpec(*spec))
+        name = path[-1].key
+        for size, axes in zip(weight.shape, _wanted_axes(name, weight.shape, mesh), strict=True):
+            for axis in set(axes) - set(_dividing(size, axes, mesh)):
+                left_whole.setdefault(axis, []).append(f"{name} ({size})")
+        return NamedSharding(mesh, PartitionSpec(*_weight_axes(name, weight.shape, mesh)))
 
     shardings = jax.tree.map_with_path(sharding, weights)
     for axis, names in left_whole.items():
         logger.warning(f"The {axis} axis of {mesh.shape[axis]} does not divide, so does not split: {', '.join(names)}.")
     return shardings
+
+
+def gathered(weight: jax.Array, name: str, dtype: Any) -> jax.Array:
+    """In the type given, and split along the tensor axis only. Left to the compiler, it is gathered more often."""
+    mesh, weight = jax.sharding.get_abstract_mesh(), weight.astype(dtype)
+    if mesh.empty or all(mesh.shape[axis] == 1 for axis in _FSDP):
+        return weight
+    stored = _weight_axes(name, weight.shape, mesh)
+
+    def gather(part: jax.Array) -> jax.Array:
+        for dimension, axes in enumerate(stored):
+            if across := tuple(axis for axis in axes if axis in _FSDP and mesh.shape[axis] > 1):
+                part = jax.lax.all_gather(part, across, axis=dimension, tiled=True)
+        return part
+
+    whole = PartitionSpec(*(tuple(axis for axis in axes if axis in _TENSOR) for axes in stored))
+    return jax.shard_map(gather, in_specs=PartitionSpec(*stored), out_specs=whole, check_vma=False)(weight)
+
+
+def scattered(gradient: jax.Array, name: str) -> jax.Array:
+    """Split as the weight of that name is stored."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return gradient
+    return jax.lax.with_sharding_constraint(gradient, PartitionSpec(*_weight_axes(name, gradient.shape, mesh)))
+
+
+def looked_up(table: jax.Array, name: str, indices: jax.Array) -> jax.Array:
+    """Each device looks up its own columns for all of its replica's rows, which moves far less than the table."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return table[indices]
+    rows, columns = tuple(axis for axis in batch_axes() if axis not in _FSDP), _weight_axes(name, table.shape, mesh)[1]
+    indices = jax.lax.with_sharding_constraint(indices, PartitionSpec(rows))
+    return jax.lax.with_sharding_constraint(table[indices], PartitionSpec(rows, None, columns))
+
+
+def on_each_replica(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Maps it over a first dimension that lies along the data axis."""
+    return jax.vmap(function, axis_name=_REPLICA, spmd_axis_name="data")
 
 
 def by_rows(activations: jax.Array, tensor_dimension: int | None = None) -> jax.Array:
@@ -56,19 +100,28 @@ def by_heads(activations: jax.Array) -> jax.Array:
     return _constrained(activations, {2: _HEAD_AXES})
 
 
+def batch_axes() -> Axes:
+    """Those that split the rows in sight. Inside `on_each_replica`, the data axis is not among them."""
+    try:
+        jax.lax.axis_size(_REPLICA)
+    except NameError:
+        return BATCH_AXES
+    return tuple(axis for axis in BATCH_AXES if axis != "data")
+
+
 def token_shards(length: int) -> tuple[int, int]:
     """Into how many parts the devices cut a batch's rows, and each row."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return 1, 1
     parts = mesh.shape["context"]
-    return math.prod(mesh.shape[axis] for axis in BATCH_AXES), 1 if length % parts else parts
+    return math.prod(mesh.shape[axis] for axis in batch_axes()), 1 if length % parts else parts
 
 
 def by_shards(array: jax.Array, tensor_dimension: int | None = None) -> jax.Array:
     """For an array whose first dimension counts the parts of `token_shards`."""
     tensor = {tensor_dimension: ("tensor",)} if tensor_dimension else {}
-    return _constrained(array, {0: (*BATCH_AXES, "context"), **tensor})
+    return _constrained(array, {0: (*batch_axes(), "context"), **tensor})
 
 
 def on_every_shard(head: jax.Array) -> jax.Array:
@@ -81,24 +134,32 @@ def device_kind() -> str:
     return str(device.device_kind if device else jax.default_backend()).lower()
 
 
-def is_one_cpu() -> bool:
-    return device_kind() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
-
-
-def head_axes(heads: int) -> tuple[str, ...]:
+def head_axes(heads: int) -> Axes:
     return _dividing(heads, _HEAD_AXES, jax.sharding.get_abstract_mesh())
 
 
-def _constrained(activations: jax.Array, axes: dict[int, tuple[str, ...]]) -> jax.Array:
+def _wanted_axes(name: str, shape: tuple[int, ...], mesh: Any) -> list[Axes]:
+    last, every = _WEIGHT_AXES.get(name, ()), _TENSOR + _FSDP
+    if name in _BEST_SPLIT_FIRST and _dividing(shape[-len(last)], every, mesh) == every:
+        last = (every, *[()] * (len(last) - 1))
+    return [*[()] * (len(shape) - len(last)), *last]
+
+
+def _weight_axes(name: str, shape: tuple[int, ...], mesh: Any) -> list[Axes]:
+    return [_dividing(size, axes, mesh) for size, axes in zip(shape, _wanted_axes(name, shape, mesh), strict=True)]
+
+
+def _constrained(activations: jax.Array, axes: dict[int, Axes]) -> jax.Array:
     """Does nothing outside a mesh."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return activations
     spec = [_dividing(size, axes.get(dimension, ()), mesh) for dimension, size in enumerate(activations.shape)]
-    return jax.lax.with_sharding_constraint(activations, PartitionSpec(spec[0] if 0 in axes else BATCH_AXES, *spec[1:]))
+    rows = spec[0] if 0 in axes else batch_axes()
+    return jax.lax.with_sharding_constraint(activations, PartitionSpec(rows, *spec[1:]))
 
 
-def _dividing(size: int, axes: tuple[str, ...], mesh: Any) -> tuple[str, ...]:
+def _dividing(size: int, axes: Axes, mesh: Any) -> Axes:
     kept = []
     for axis in axes:
         if size % mesh.shape[axis] == 0:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import zlib
 from typing import Any
 
 import jax
@@ -57,8 +58,18 @@ def weight_names(params: Weights) -> Weights:
     return dict(jax.tree.map_with_path(lambda path, _: "/".join(entry.key for entry in path), params))
 
 
+def round_stochastically(exact: jax.Array, key: jax.Array) -> jax.Array:
+    """To one of the two nearest bfloat16 values, with odds that keep the mean, so that small updates add up.
+
+    A bfloat16 is the upper half of a float32. The random bits depend on the key and the place, and not on the mesh.
+    """
+    bits = exact.view(jnp.uint32) + jax.random.bits(key, exact.shape, jnp.uint16)
+    rounded = (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+    return jnp.where(jnp.isfinite(exact), rounded, exact.astype(jnp.bfloat16))
+
+
 def apply_gradients(
-    state: TrainState, gradients: Weights, config: OptimizerConfig, schedule_steps: int
+    state: TrainState, gradients: Weights, config: OptimizerConfig, schedule_steps: int, seed: int = 0
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """`gradients` are float32, and so is the arithmetic, whatever the stored types."""
     raw_norm = optax.tree.norm(gradients)
@@ -72,7 +83,11 @@ def apply_gradients(
     def update(name: str, weight: jax.Array, direction: jax.Array) -> jax.Array:
         decay = 0 if any(re.search(pattern, name) for pattern in config.adamw_mask) else config.adam_weight_decay
         exact = weight.astype(jnp.float32)
-        return (exact - rate * (direction + decay * exact)).astype(weight.dtype)
+        exact -= rate * (direction + decay * exact)
+        if weight.dtype == jnp.float32:
+            return exact
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode())), state.step)
+        return round_stochastically(exact, key)
 
     params = jax.tree.map(update, weight_names(state.params), state.params, directions)
     metrics = {

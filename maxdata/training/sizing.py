@@ -1,4 +1,4 @@
-"""Compiles the real training step for a TPU pod that is not there, and says what it needs."""
+"""Compiles the real training step for devices that are not there, and says what it needs."""
 
 import re
 from typing import Any
@@ -9,10 +9,10 @@ import numpy as np
 from maxdata.config import Config
 from maxdata.config.schema import DEFAULT_STEPS
 from maxdata.data.cookbook import Cookbook
-from maxdata.distributed.hardware import peak_teraflops, tpu_compiler_options
+from maxdata.distributed.hardware import peak_teraflops
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import arrange_devices
-from maxdata.distributed.topologies import find_pod, pod_devices
+from maxdata.distributed.topologies import GpuCluster, find_topology
 from maxdata.log import logger
 from maxdata.model.decoder import training_flops_per_token
 from maxdata.training.collectives import count_collectives
@@ -27,10 +27,12 @@ _AMOUNT = r"([\d.]+) ?([BKMGT])"
 
 def size_step(config: Config) -> dict[str, Any]:
     """Bytes are those of one device."""
-    topology, slices = config.mesh.compile_topology, max(config.mesh.compile_topology_num_slices, 1)
-    devices = pod_devices(topology, slices)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program cannot be loaded without the devices.
+    topology = find_topology(config.mesh)
+    devices, is_gpu = topology.devices(), isinstance(topology, GpuCluster)
     config = config.with_vocab_size(Cookbook(config.data).vocab_size())
-    mesh, length = arrange_devices(config.mesh, devices), config.data.max_target_length
+    mesh, length = arrange_devices(config.mesh, devices, slices_are_hosts=is_gpu), config.data.max_target_length
     layout, model = BatchLayout.from_config(config.batch, mesh), with_kernel(config, mesh, can_run=False)
     programs, kind = Programs(model, config.optimizer, mesh), devices[0].device_kind
     state, flops = (
@@ -38,8 +40,8 @@ def size_step(config: Config) -> dict[str, Any]:
         layout.rows * length * training_flops_per_token(model, length),
     )
     report: dict[str, Any] = {
-        "topology": topology,
-        "slices": slices,
+        "topology": config.mesh.compile_topology,
+        "slices": topology.slices,
         "devices": mesh.size,
         "mesh": dict(mesh.shape),
         "attention": model.attention,
@@ -51,13 +53,13 @@ def size_step(config: Config) -> dict[str, Any]:
         "seconds_per_step_at_peak": flops / mesh.size / (peak_teraflops(kind) or np.inf) / 1e12,
         "whole_state_bytes": sum(leaf.size * leaf.dtype.itemsize for leaf in state),
         "state_bytes": sum(int(np.prod(leaf.sharding.shard_shape(leaf.shape))) * leaf.dtype.itemsize for leaf in state),
-        "memory_limit_bytes": int(find_pod(topology)[0].gibibytes * GIB),
+        "memory_limit_bytes": topology.memory_limit_bytes,
     }
     logger.info(f"Compiling the step for {mesh.size} devices ({kind}). That can take minutes.")
     batch = abstract_batch(layout, length)
     step = programs.train_step(layout, config.run.steps or DEFAULT_STEPS).lower(programs.abstract_state, batch)
     try:
-        report |= _measure(step.compile(tpu_compiler_options(kind)))
+        report |= _measure(step.compile(topology.compiler_options(kind)), is_gpu)
         fits = report["memory_bytes"] <= report["memory_limit_bytes"]
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
@@ -66,14 +68,15 @@ def size_step(config: Config) -> dict[str, Any]:
     return report | {"fits": fits, "settings_to_try": [] if fits else _remedies(config, layout, report)}
 
 
-def _measure(compiled: Any) -> dict[str, Any]:
+def _measure(compiled: Any, is_gpu: bool) -> dict[str, Any]:
     memory = compiled.memory_analysis()
     parts = {
         "argument_bytes": memory.argument_size_in_bytes,  # The state and the batch.
         "temporary_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
         "program_bytes": memory.generated_code_size_in_bytes,
     }
-    return {"memory_bytes": sum(parts.values()), **parts, "collectives": count_collectives(compiled.as_text())}
+    collectives = count_collectives(compiled.as_text(), with_overlap=is_gpu)
+    return {"memory_bytes": sum(parts.values()), **parts, "collectives": collectives}
 
 
 def _read_refusal(message: str, state_bytes: int) -> dict[str, Any]:
@@ -102,7 +105,8 @@ def _remedies(config: Config, layout: BatchLayout, report: dict[str, Any]) -> li
         "dcn_fsdp_parallelism=-1 dcn_data_parallelism=1": has_large_state and report["slices"] > 1 and mesh["data"] > 1,
         "mu_dtype=bfloat16": has_large_state and (config.optimizer.mu_dtype or model.weight_dtype) != "bfloat16",
         "dtype=bfloat16": has_large_activations and model.dtype != "bfloat16",
-        "attention=autoselected, with a max_target_length that 128 divides": report["attention"] == "dot_product",
+        "attention=autoselected, on a TPU with a max_target_length that 128 divides": report["attention"]
+        == "dot_product",
         "scan_layers=true": has_large_activations and not model.scan_layers,
         "remat_policy=full": has_large_activations and model.remat_policy != "full",
         f"num_vocab_tiling={4 * model.num_vocab_tiling}": has_large_activations and logit_bytes > GIB,

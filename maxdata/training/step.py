@@ -20,6 +20,7 @@ from maxdata.distributed.layout import BatchLayout
 from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with, initial_weights, precision_of
 from maxdata.model.lora import Weights, initial_adapters
 from maxdata.model.loss import TokenLosses, summed_loss
+from maxdata.model.sharding import on_each_replica
 from maxdata.training.optimizer import TrainState, apply_gradients, initial_state
 
 Batch = dict[str, jax.Array]
@@ -35,7 +36,7 @@ class Programs:
         self._replicated = NamedSharding(mesh, PartitionSpec())
         abstract = abstract_parameters(model, mesh)
         shardings = Parameters(*jax.tree.map(lambda leaf: leaf.sharding, abstract))
-        self._trained_shardings = shardings.trained
+        self._trained_specs = jax.tree.map(lambda sharding: sharding.spec, shardings.trained)
         frozen = shardings.weights if shardings.adapters else {}
         self._shardings = TrainState(self._replicated, *[shardings.trained] * 3, frozen)  # type: ignore[arg-type, call-arg]
         self.abstract_state: TrainState = jax.tree.map(
@@ -61,18 +62,16 @@ class Programs:
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
             gradients, metrics = self.gradients(state, batch, layout)
-            state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps)
+            seed = self._model.init_weights_seed
+            state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps, seed)
             metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
             return state, metrics | optimizer_metrics | self._row_sizes(batch)
 
-        # The usual order of a CPU's work makes all buffers of zeros at the start. Unrolled layers do better with it.
-        lean_order = self._cpu_option("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
         return jax.jit(
             self._on_mesh(train_step),
             in_shardings=(self._shardings, layout.sharding),
             out_shardings=(self._shardings, self._replicated),
             donate_argnums=0,
-            compiler_options=lean_order if self._model.scan_layers and self._mesh.size == 1 else None,
         )
 
     def eval_step(self, layout: BatchLayout, by_token: bool = False) -> Any:
@@ -94,12 +93,15 @@ class Programs:
         def loss(params: Weights, microbatch: Batch) -> tuple[jax.Array, TokenLosses]:
             return self._loss(dataclasses.replace(state, params=params).parameters, microbatch, divisor)
 
-        def accumulate(total: Weights, microbatch: Batch) -> tuple[Weights, TokenLosses]:
+        def add(total: Weights, microbatch: Batch) -> tuple[Weights, TokenLosses]:
             gradients, losses = jax.grad(loss, has_aux=True)(state.params, microbatch)
-            return jax.lax.with_sharding_constraint(optax.tree.add(total, gradients), self._trained_shardings), losses
+            return jax.lax.with_sharding_constraint(optax.tree.add(total, gradients), self._trained_specs), losses
 
-        zeros = optax.tree.zeros_like(state.params, jnp.float32)
-        gradients, losses = jax.lax.scan(accumulate, zeros, _microbatches(batch, layout))
+        summed = functools.partial(jax.lax.scan, add, optax.tree.zeros_like(state.params, jnp.float32))
+        if layout.microbatches > 1 and (replicas := self._mesh.shape["data"]) > 1:
+            gradients, losses = _summed_apart(summed, _microbatches(batch, layout), replicas)
+        else:
+            gradients, losses = summed(_microbatches(batch, layout))
         rows = self._row_losses(losses)
         lm_loss, z_loss = (jnp.sum(rows[name]) / divisor for name in ("row_loss", "row_z_loss"))
         return gradients, {
@@ -146,6 +148,18 @@ def abstract_batch(layout: BatchLayout, length: int) -> dict[str, jax.ShapeDtype
     return dict.fromkeys(
         FIELDS, jax.ShapeDtypeStruct((layout.loaded_rows, length), jnp.int32, sharding=layout.sharding)
     )
+
+
+def _summed_apart(
+    summed: Callable[[Batch], tuple[Weights, TokenLosses]], microbatches: Batch, replicas: int
+) -> tuple[Weights, TokenLosses]:
+    """Each replica sums its own rows of all microbatches, so that gradients cross the data axis once in a step."""
+    shares = jax.tree.map(
+        lambda field: field.reshape(len(field), replicas, -1, field.shape[2]).swapaxes(0, 1), microbatches
+    )
+    gradients, losses = on_each_replica(summed)(shares)
+    joined = (parts.swapaxes(0, 1).reshape(microbatches["targets"].shape) for parts in losses)
+    return jax.tree.map(lambda parts: parts.sum(axis=0), gradients), TokenLosses(*joined)
 
 
 def _in_batch_order(microbatches: jax.Array) -> jax.Array:

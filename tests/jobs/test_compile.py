@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from helpers import TESTS, maxdata, run
-from maxdata import ConfigError
+from maxdata import ConfigError, load_config
 from maxdata.commands.compile import as_text
-from maxdata.distributed.topologies import find_pod
+from maxdata.distributed.topologies import find_topology
 
 LIBTPU = os.environ.get("MAXDATA_LIBTPU", str(TESTS.parent / ".libtpu"))
 MODEL = ["base_emb_dim=512", "base_num_query_heads=4", "base_num_kv_heads=2", "head_dim=128", "base_mlp_dim=1024"]
@@ -45,7 +45,6 @@ def test_the_step_compiles_for_a_pod_with_splash_attention_and_a_sharded_state()
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_step_that_does_not_fit_is_told_with_settings_to_try():
     report, told = compile_step("compile_topology=v5e-1", "per_device_batch_size=16384", status=2)
     assert not report["fits"] and report["memory_bytes"] > report["memory_limit_bytes"]
@@ -54,16 +53,36 @@ def test_a_step_that_does_not_fit_is_told_with_settings_to_try():
     assert "Compiler" in as_text(report)
 
 
+def topology(name, *overrides):
+    return find_topology(load_config("base.yml", f"compile_topology={name}", *overrides).mesh)
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("v5e-256", (16, 16)), ("v6e-8", (2, 4)), ("v4-64", (2, 4, 4)), ("v5p-512", (4, 8, 8)), ("v5p-2816", (4, 8, 44))],
+    [
+        ("v5e-256", (16, 16)),
+        ("v6e-8", (2, 4)),
+        ("v4-64", (2, 4, 4)),
+        ("v5p-512", (4, 8, 8)),
+        ("v5p-2816", (4, 8, 44)),
+        ("tpu7x-2", (1, 1, 1)),
+    ],
 )
 def test_a_pods_name_gives_its_shape(name, shape):
-    assert find_pod(name)[1] == shape
+    assert topology(name).shape == shape
 
 
-def test_a_pod_that_does_not_exist_is_refused(capsys):
-    with pytest.raises(ConfigError, match="near it are 64, 128, 256"):
-        find_pod("v5e-200")
+@pytest.mark.parametrize(
+    ("name", "copies", "gpus", "nodes"), [("h100-1", 1, 1, 1), ("H200-64", 1, 64, 8), ("a100-4", 3, 12, 3)]
+)
+def test_a_count_of_gpus_gives_their_nodes(name, copies, gpus, nodes):
+    cluster = topology(name, f"compile_topology_num_slices={copies}")
+    assert (cluster.count, cluster.slices) == (gpus, nodes)
+
+
+def test_devices_that_do_not_exist_are_refused(capsys):
+    for name, message in (("v5e-200", "near it are 64, 128, 256"), ("h100-12", "multiple of 8"), ("h100-0", "1 to 8")):
+        with pytest.raises(ConfigError, match=message):
+            topology(name)
     maxdata("compile", "base.yml", status=2)
-    assert "such as v5e-256" in capsys.readouterr().err
+    assert "such as h100-8 or v5e-256" in capsys.readouterr().err

@@ -32,21 +32,11 @@ pytestmark = pytest.mark.slow
     [
         (["grain_train_files=absent/*"], "No file matches /", "Set grain_train_files"),
         (["grain_train_files=empty.jsonl"], "empty.jsonl has nothing to train on", "Check the files"),
-        pytest.param(
-            ["train_data_columns=body"],
-            "no column 'body'. Its columns are 'text'",
-            "train_data_columns",
-            marks=pytest.mark.thorough,
-        ),
+        (["train_data_columns=body"], "no column 'body'. Its columns are 'text'", "train_data_columns"),
         (["grain_train_files=bad.jsonl", "grain_worker_count=1"], "bad.jsonl, record 1 (line 2)", "on_bad_record=skip"),
         (["ici_tensor_parallelism=3"], "does not fit 2 devices", "must multiply to 2"),
         (["hardware=gpu"], "hardware=gpu, but JAX finds no such device", "hardware=cpu"),
-        pytest.param(
-            ["grain_train_files=ids.jsonl", "tokenize_train_data=false", "vocab_size=9"],
-            "record 1",
-            "vocab_size",
-            marks=pytest.mark.thorough,
-        ),
+        (["grain_train_files=ids.jsonl", "tokenize_train_data=false", "vocab_size=9"], "record 1", "vocab_size"),
     ],
 )
 def test_l5_a_mistake_exits_2_with_cause_and_fix_on_every_host_before_any_update(overrides, cause, fix):
@@ -63,7 +53,6 @@ def test_l5_a_mistake_exits_2_with_cause_and_fix_on_every_host_before_any_update
     assert "completed step" not in process.stdout
 
 
-@pytest.mark.thorough
 def test_a_bad_record_in_mid_run_saves_first_and_can_then_be_skipped():
     texts = sentences(100)
     write_jsonl("a.jsonl", [*texts[:70], None, *texts[70:]])
@@ -88,7 +77,6 @@ def is_running(process):
         return False
 
 
-@pytest.mark.thorough
 def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
     write_jsonl("a.jsonl", sentences(1500))
     settings = ["grain_train_files=a.jsonl", "global_batch_size=8", "learning_rate_schedule_steps=60"]
@@ -115,9 +103,7 @@ def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
     assert all(name.isdigit() for name in os.listdir("out/run/checkpoints"))
 
 
-@pytest.mark.parametrize(
-    ("hosts", "send"), [(1, os.kill), pytest.param(2, os.kill, marks=pytest.mark.thorough), (2, os.killpg)]
-)
+@pytest.mark.parametrize(("hosts", "send"), [(1, os.kill), (2, os.kill), (2, os.killpg)])
 def test_sigterm_to_the_launcher_or_to_every_process_saves_and_exits_143(hosts, send):
     argv = train_command("steps=1000000", "grain_worker_count=1", hosts=hosts)
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}

@@ -90,7 +90,6 @@ def test_dolly_rows_train_adapters_on_two_hosts_and_then_on_one_as_in_peft(refer
     assert "were trained on other weights than" in capsys.readouterr().err
 
 
-@pytest.mark.thorough
 def test_a_model_trained_from_scratch_on_any_mesh_exports_and_takes_adapters(reference):
     corpus = f"grain_train_files={write_jsonl('a.jsonl', sentences(50))}"
     settings = [corpus, "steps=3", "logits_via_embedding=true", "global_batch_size=4", "save_checkpoint_on_start=false"]

@@ -54,7 +54,6 @@ def events(content):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_j2_a_run_killed_in_a_save_resumes_on_other_hosts_and_is_branched(gcs):
     write_jsonl("a.jsonl", sentences(200))
     settings = ["grain_train_files=a.jsonl", "global_batch_size=8", "steps=8", "checkpoint_period=3"]

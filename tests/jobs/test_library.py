@@ -23,7 +23,6 @@ def results(hosts):
     return [json.loads(Path(f"host{host}.json").read_text()) for host in range(hosts)]
 
 
-@pytest.mark.thorough
 def test_s3_four_hosts_with_two_workers_each_cover_one_file_with_disjoint_rows():
     documents = numbered_documents(random_lengths(200, 40))
     write_jsonl("a.jsonl", documents)

@@ -20,7 +20,6 @@ ARGUMENTS = (  # noqa: SIM905
 ).split()
 
 
-@pytest.mark.thorough
 def test_s1_it_runs_as_it_stands_and_resumes_on_two_hosts_in_either_layout(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     write_sentencepiece("assets/tokenizer.llama2")

@@ -51,7 +51,6 @@ def test_each_source_goes_on_from_its_next_row_as_weights_sources_and_batch_chan
     assert sum(column(accounting["sources"], "tokens_trained")) == sum(column(metrics(), "learning/total_weights"))
 
 
-@pytest.mark.thorough
 def test_a_ramp_with_a_held_out_share_resumes_anywhere_and_a_branch_skips_a_spike():
     write_jsonl("a.jsonl", sentences(200))
     settings = ["grain_train_files=a.jsonl", "held_out_fraction=0.1", "eval_interval=5", "checkpoint_period=1"]
@@ -68,7 +67,6 @@ def test_a_ramp_with_a_held_out_share_resumes_anywhere_and_a_branch_skips_a_spik
     assert column(shown("branch", 6), "inputs") == column(kept, "inputs")
 
 
-@pytest.mark.thorough
 def test_f4_f7_short_listed_files_are_all_trained_on_and_damage_is_met_alike_on_every_host():
     Path("a.txt").write_text("one")
     whole = compress(write_jsonl("b.jsonl", sentences(80)))

@@ -38,7 +38,6 @@ def test_logits_match_transformers_after_the_import_and_after_the_export(referen
     Path("out/model.safetensors").unlink()
 
 
-@pytest.mark.thorough
 def test_a_chat_model_learns_as_in_pytorch_and_answers_in_transformers(reference):
     pairs = [(QUESTION, ANSWER) if n % 2 else (f"Say {n}.", f"{n}, as you wish.") for n in range(20)]
     chats = [[{"role": "user", "content": asked}, {"role": "assistant", "content": told}] for asked, told in pairs]
@@ -59,7 +58,6 @@ def test_a_chat_model_learns_as_in_pytorch_and_answers_in_transformers(reference
     assert (ours, theirs["completion"]) == (ANSWER + "\n", ANSWER)
 
 
-@pytest.mark.thorough
 def test_gpt2_learns_from_a_list_of_short_files_and_continues_text_as_in_transformers(reference):
     texts = [f"Log {n}: the copper heron guards the harbour." for n in range(12)]
     for n, text in enumerate(texts):

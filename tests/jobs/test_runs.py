@@ -98,7 +98,6 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint():
     assert saved_steps() == [0]
 
 
-@pytest.mark.thorough
 def test_the_target_loss_ends_a_run():
     for _ in range(2):  # The second launch has nothing to do.
         train(DATA, "grain_eval_files=a.jsonl", "eval_interval=5", "eval_steps=2", "target_eval_loss=5", "steps=100")
@@ -108,7 +107,6 @@ def test_the_target_loss_ends_a_run():
     assert saved_steps()[-1] == metrics()[-1]["step"] == evaluations[-1]["step"]
 
 
-@pytest.mark.thorough
 def test_synthetic_data_resumes_and_a_terminal_gets_a_progress_bar():
     piped = train("dataset_type=synthetic", "steps=2", "metrics_file=/dev/stdout").stdout
     assert "2/2" not in piped
@@ -129,7 +127,6 @@ def test_synthetic_data_resumes_and_a_terminal_gets_a_progress_bar():
     assert len(set(column(metrics(), "data/batch_digest"))) == 1
 
 
-@pytest.mark.thorough
 def test_a_run_remembers_num_epoch_and_takes_another_only_if_its_past_stays_the_same():
     write_jsonl("small.jsonl", sentences(3))
     data = ["grain_train_files=small.jsonl,1;a.jsonl,1", "max_target_length=32"]

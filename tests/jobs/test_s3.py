@@ -53,7 +53,6 @@ def test_four_hosts_on_a_cold_cache_in_s3_build_a_block_once_and_read_their_own_
     assert len(shares) == 4 and 0.8 < min(shares) <= max(shares) <= 2
 
 
-@pytest.mark.thorough
 def test_a_run_keeps_to_its_hub_revision_and_shows_no_credential(hf, s3, web):
     def jsonl(first):
         return write_jsonl("a.jsonl", numbered_documents([20] * 40, first)).read_bytes()

@@ -61,7 +61,6 @@ def test_s5_s6_s8_a_run_on_2_then_4_then_1_hosts_equals_an_unbroken_one():
     assert [format_digest(digest_lanes(batch)) for batch in batches] == column(metrics(), "data/batch_digest")
 
 
-@pytest.mark.thorough
 def test_l2_accumulation_and_expansion_on_two_hosts_change_nothing():
     generator = np.random.default_rng(0)
     write_jsonl("a.jsonl", [generator.integers(64, size=n + 1).tolist() for n in [3, 500, 9, 200, 5, 40, 499, 70] * 6])

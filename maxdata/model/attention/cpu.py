@@ -5,13 +5,16 @@ Within a block, arrays are [rows, key heads, places, head_dim]. The queries that
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from maxdata.config import ModelConfig
 
 _LEAST_BLOCK_LENGTH = 256
 _MOST_BLOCKS = 4  # Each is compiled apart.
 
 
-def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int) -> jax.Array:
-    rows, length, heads, head_dim = query.shape
+def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array) -> jax.Array:
+    (rows, length, heads, head_dim), window = query.shape, config.sliding_window_size
     dtype, key_heads = query.dtype, key.shape[2]
     query, key, value = (array.astype(jnp.float32) for array in (query, key, value))
     query = query.reshape(rows, length, key_heads, -1, head_dim).transpose(0, 2, 3, 1, 4) * head_dim**-0.5
@@ -28,7 +31,7 @@ def in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.
 
     count = min(max(length // _LEAST_BLOCK_LENGTH, 1), _MOST_BLOCKS)
     context = jnp.concatenate([block(length * at // count, length * (at + 1) // count) for at in range(count)], axis=3)
-    return context.transpose(0, 3, 1, 2, 4).reshape(rows, length, heads, head_dim).astype(dtype)
+    return checkpoint_name(context.transpose(0, 3, 1, 2, 4).reshape(rows, length, heads, -1).astype(dtype), "context")
 
 
 @jax.custom_vjp

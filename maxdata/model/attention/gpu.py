@@ -1,0 +1,286 @@
+"""Flash attention over packed rows for GPUs, written in Pallas for its Triton back end.
+
+Pieces are runs of places, so each query sees one run of keys, which ends at itself. Two numbers for each place say it
+all: the first key that it sees, and the last query that sees it. No mask is ever stored. One instance of a kernel owns
+a tile of one head, and loops over just those tiles of the other side that it meets.
+
+Scores are kept in base 2, which is what a GPU exponentiates in.
+"""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from maxdata.config import ModelConfig
+from maxdata.model.sharding import device_kind
+
+# pyproject.toml allows no JAX that lacks it. Its successor has no kernels for Ampere that an interpreter can check.
+warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+
+_LEAST_WIDTH = 16  # Of a product on the tensor cores.
+_LOWEST_SCORE = -1e30  # Finite, so that a tile in which a query sees nothing gives no NaN.
+
+Ref = Any
+_product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    own: int  # The places that an instance owns.
+    step: int  # The places of the other side that it takes at a time. This divides `own`.
+    warps: int
+    stages: int  # How many steps' loads are under way at once.
+
+
+class _Settings(NamedTuple):
+    tiling: Tiling
+    scale: float
+    is_interpreted: bool
+
+
+class Reach(NamedTuple):
+    """[rows, length]. Neither falls along a row."""
+
+    first_key: jax.Array
+    last_query: jax.Array
+
+
+def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array) -> jax.Array:
+    """On a CPU it is interpreted, which is slow but gives its numbers."""
+    _, length, _, head_dim = query.shape
+    width = max(pl.next_power_of_2(head_dim), _LEAST_WIDTH)
+    tiling = choose_tiling(width * query.dtype.itemsize, config.gpu_shared_memory)
+    extra = (0, -length % tiling.own)
+    arrays = (jnp.pad(array, [(0, 0), extra, (0, 0), (0, width - head_dim)]) for array in (query, key, value))
+    reach = reach_of(jnp.pad(segments, [(0, 0), extra]), config.sliding_window_size)
+    settings = _Settings(tiling, head_dim**-0.5, device_kind() == "cpu")
+    return _attend(settings, *arrays, reach)[:, :length, :, :head_dim]
+
+
+def choose_tiling(head_bytes: int, shared_memory: int) -> Tiling:
+    """The largest that fits. The backward kernels hold two tiles of their own, and two for each stage."""
+    for own, step, stages in ((128, 64, 3), (64, 64, 3), (64, 32, 2), (32, 32, 2)):
+        if own * head_bytes <= 2**15 and 2 * (own + stages * step) * head_bytes <= 0.9 * shared_memory:
+            return Tiling(own, step, 8 if own == 128 else 4, stages)
+    return Tiling(16, 16, 4, 1)
+
+
+def reach_of(segments: jax.Array, window: int) -> Reach:
+    """Each place of padding is a piece of its own, so a tile of padding meets no other."""
+    length = segments.shape[1]
+    places = jnp.arange(length, dtype=jnp.int32)
+    is_start = (jnp.diff(segments, axis=1, prepend=0) != 0) | (segments == 0)
+    is_end = jnp.roll(is_start, -1, axis=1)
+    first_key = jax.lax.cummax(jnp.where(is_start, places, 0), axis=1)
+    last_query = jax.lax.cummin(jnp.where(is_end, places, length), axis=1, reverse=True)
+    span = min(window or length, length) - 1
+    return Reach(jnp.maximum(first_key, places - span), jnp.minimum(last_query, places + span))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(settings: _Settings, query: jax.Array, key: jax.Array, value: jax.Array, reach: Reach) -> jax.Array:
+    return _forward(settings, query, key, value, reach)[0]
+
+
+def _forward(
+    settings: _Settings, query: jax.Array, key: jax.Array, value: jax.Array, reach: Reach
+) -> tuple[jax.Array, tuple[Any, ...]]:
+    rows, length, heads, _ = query.shape
+    blocks = _QueryBlocks.of(query, key, settings.tiling)
+    results = _call(
+        settings,
+        attention_forward,
+        grid=blocks.grid,
+        in_specs=[blocks.queries, blocks.keys, blocks.keys, blocks.places],
+        out_specs=[blocks.queries, blocks.statistics],
+        out_shape=[_like(query), jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)],
+    )(query, key, value, reach.first_key)
+    # A remat policy spares this kernel only if it keeps both results.
+    context, log_totals = (checkpoint_name(result, "context") for result in results)
+    return context, (query, key, value, reach, context, log_totals)
+
+
+def _backward(settings: _Settings, kept: tuple[Any, ...], slope: jax.Array) -> tuple[jax.Array | None, ...]:
+    """Two kernels, so that no sum needs atomic additions, whose order would differ from run to run."""
+    query, key, value, reach, context, log_totals = kept
+    blocks = _QueryBlocks.of(query, key, settings.tiling)
+    of_query, mean_slopes = _call(
+        settings,
+        attention_query_gradient,
+        grid=blocks.grid,
+        in_specs=[blocks.queries, blocks.keys, blocks.keys, blocks.places, *[blocks.queries] * 2, blocks.statistics],
+        out_specs=[blocks.queries, blocks.statistics],
+        out_shape=[_like(query), _like(log_totals)],
+    )(query, key, value, reach.first_key, context, slope, log_totals)
+
+    (rows, length, key_heads, width), own = key.shape, settings.tiling.own
+    group = query.shape[2] // key_heads
+    keys = pl.BlockSpec((None, own, None, width), lambda tile, head, row: (row, tile, head, 0))
+    queries = pl.BlockSpec((None, length, group, width), lambda tile, head, row: (row, 0, head, 0))
+    statistics = pl.BlockSpec((None, group, length), lambda tile, head, row: (row, head, 0))
+    of_key, of_value = _call(
+        settings,
+        attention_key_gradient,
+        grid=(length // own, key_heads, rows),
+        in_specs=[queries, keys, keys, blocks.places, queries, statistics, statistics],
+        out_specs=[keys, keys],
+        out_shape=[_like(key), _like(value)],
+    )(query, key, value, reach.last_query, slope, log_totals, mean_slopes)
+    return of_query, of_key, of_value, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+class _QueryBlocks(NamedTuple):
+    """What an instance that owns queries is given. The heads of a group all point at their one head of keys."""
+
+    grid: tuple[int, int, int]
+    queries: pl.BlockSpec
+    keys: pl.BlockSpec
+    places: pl.BlockSpec
+    statistics: pl.BlockSpec
+
+    @classmethod
+    def of(cls, query: jax.Array, key: jax.Array, tiling: Tiling) -> "_QueryBlocks":
+        rows, length, heads, width = query.shape
+        group, own = heads // key.shape[2], tiling.own
+        return cls(
+            (length // own, heads, rows),
+            pl.BlockSpec((None, own, None, width), lambda tile, head, row: (row, tile, head, 0)),
+            pl.BlockSpec((None, length, None, width), lambda tile, head, row: (row, 0, head // group, 0)),
+            pl.BlockSpec((None, own), lambda tile, head, row: (row, tile)),
+            pl.BlockSpec((None, None, own), lambda tile, head, row: (row, head, tile)),
+        )
+
+
+def _call(settings: _Settings, kernel: Callable[..., None], **layout: Any) -> Callable[..., Any]:
+    return pl.pallas_call(
+        functools.partial(kernel, settings),
+        compiler_params=triton.CompilerParams(num_warps=settings.tiling.warps, num_stages=settings.tiling.stages),
+        interpret=settings.is_interpreted,
+        name=kernel.__name__,
+        **layout,
+    )
+
+
+def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def attention_forward(
+    settings: _Settings, queries: Ref, keys: Ref, values: Ref, first_keys: Ref, context: Ref, log_totals: Ref
+) -> None:
+    query, first_key = queries[...], first_keys[...]
+    places = _own_places(settings.tiling)
+
+    def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], sums: Any) -> Any:
+        weighted, peak, total = sums
+        scores = mask(_scores(settings, query, keys[tile]))
+        new_peak = jnp.maximum(peak, scores.max(axis=1))
+        weights, fading = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+        weighted = weighted * fading[:, None] + _product(weights.astype(query.dtype), values[tile])
+        return weighted, new_peak, total * fading + weights.sum(axis=1)
+
+    zeros = jnp.zeros(places.shape, jnp.float32)
+    start = jnp.zeros(query.shape, jnp.float32), zeros + _LOWEST_SCORE, zeros
+    weighted, peak, total = _over_tiles(settings.tiling, first_key, places, add, start)
+    context[...] = (weighted / total[:, None]).astype(context.dtype)
+    log_totals[...] = peak + jnp.log(total) / math.log(2)
+
+
+def attention_query_gradient(
+    settings: _Settings,
+    queries: Ref,
+    keys: Ref,
+    values: Ref,
+    first_keys: Ref,
+    context: Ref,
+    slopes: Ref,
+    log_totals: Ref,
+    of_queries: Ref,
+    mean_slopes: Ref,
+) -> None:
+    query, slope, log_total = queries[...], slopes[...], log_totals[...]
+    mean_slope = mean_slopes[...] = jnp.sum(slope.astype(jnp.float32) * context[...].astype(jnp.float32), axis=1)
+
+    def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], of_query: jax.Array) -> jax.Array:
+        key = keys[tile]
+        weights = jnp.exp2(mask(_scores(settings, query, key)) - log_total[:, None])
+        of_scores = weights * (_product(slope, values[tile].T) - mean_slope[:, None])
+        return of_query + _product(of_scores.astype(key.dtype), key)
+
+    zeros = jnp.zeros(query.shape, jnp.float32)
+    of_query = _over_tiles(settings.tiling, first_keys[...], _own_places(settings.tiling), add, zeros)
+    of_queries[...] = (of_query * settings.scale).astype(of_queries.dtype)
+
+
+def attention_key_gradient(
+    settings: _Settings,
+    queries: Ref,
+    keys: Ref,
+    values: Ref,
+    last_queries: Ref,
+    slopes: Ref,
+    log_totals: Ref,
+    mean_slopes: Ref,
+    of_keys: Ref,
+    of_values: Ref,
+) -> None:
+    """Scores are [keys, queries] here. The heads of a group are summed in float32, inside the kernel."""
+    key, value, last_query = keys[...], values[...], last_queries[...]
+    places = _own_places(settings.tiling)
+
+    def add_head(head: jax.Array, sums: Any) -> Any:
+        def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], sums: Any) -> Any:
+            query, slope = queries[tile, head], slopes[tile, head]
+            weights = jnp.exp2(mask(_scores(settings, key, query)) - log_totals[head, tile][None])
+            of_scores = weights * (_product(value, slope.T) - mean_slopes[head, tile][None])
+            of_key, of_value = sums
+            of_value += _product(weights.astype(slope.dtype), slope)
+            return of_key + _product(of_scores.astype(query.dtype), query), of_value
+
+        return _over_tiles(settings.tiling, places, last_query, add, sums)
+
+    zeros = jnp.zeros(key.shape, jnp.float32)
+    of_key, of_value = jax.lax.fori_loop(0, queries.shape[1], add_head, (zeros, zeros))
+    of_keys[...] = (of_key * settings.scale).astype(of_keys.dtype)
+    of_values[...] = of_value.astype(of_values.dtype)
+
+
+def _own_places(tiling: Tiling) -> jax.Array:
+    return pl.program_id(0) * tiling.own + jnp.arange(tiling.own, dtype=jnp.int32)
+
+
+def _scores(settings: _Settings, own: jax.Array, other: jax.Array) -> jax.Array:
+    return _product(own, other.T) * (settings.scale / math.log(2))
+
+
+def _over_tiles(tiling: Tiling, first: jax.Array, last: jax.Array, add: Callable[..., Any], sums: Any) -> Any:
+    """Each own place meets the other side's places from `first` to `last`. Tiles that all meet whole need no mask."""
+    size = tiling.step
+    start, stop = first.min() // size, last.max() // size + 1
+    whole_start = (first.max() + size - 1) // size
+    whole_count = jnp.maximum((last.min() + 1) // size - whole_start, 0)
+
+    def add_whole(count: jax.Array, sums: Any) -> Any:
+        return add(pl.ds((whole_start + count) * size, size), lambda scores: scores, sums)
+
+    def add_partial(count: jax.Array, sums: Any) -> Any:
+        tile = start + count
+        offset = jnp.where(tile < whole_start, tile, tile + whole_count) * size
+        others = offset + jnp.arange(size, dtype=jnp.int32)
+        is_met = (first[:, None] <= others[None]) & (others[None] <= last[:, None])
+        return add(pl.ds(offset, size), lambda scores: jnp.where(is_met, scores, -jnp.inf), sums)
+
+    sums = jax.lax.fori_loop(0, whole_count, add_whole, sums)
+    return jax.lax.fori_loop(0, stop - start - whole_count, add_partial, sums)
