@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--corpus", type=Path, help='JSONL with a "text" field; default: Debian\'s documentation')
     parser.add_argument("--work", type=Path, default=ROOT / "benchmarks/work", help="for the peers, inputs and results")
     parser.add_argument("--libtpu", type=Path, default=ROOT / ".libtpu", help="where make tpu-compiler put it")
+    parser.add_argument("--gpu-compiler", type=Path, default=ROOT / ".gpu-compiler", help="likewise")
     parser.add_argument("--peer-python", default="3.12", help="a Python 3.12 for the peers, if uv finds none")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
@@ -45,11 +46,11 @@ def main() -> None:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     require_isolation()
     compileall.compile_dir(Path(maxdata.__file__).parent, quiet=2)  # As an install does for the peers.
-    work = Workspace(arguments.work, arguments.corpus, arguments.libtpu, arguments.peer_python)
+    work = Workspace(arguments.work, arguments.corpus, arguments.libtpu, arguments.gpu_compiler, arguments.peer_python)
     saved, table = work.inputs / "results.json", work.folder / "results.md"
     results, setting = load_json(saved), describe_setting(work)
     names = [name for name in ROWS if name in arguments.only]
-    if not_run := [name for name in names if ROWS[name].needs_tpu_compiler and not work.has_tpu_compiler]:
+    if not_run := [name for name in names if ROWS[name].compiler == "tpu" and not work.has_tpu_compiler]:
         say(f"There is no TPU compiler in {work.libtpu}. For {', '.join(not_run)}, run make tpu-compiler.")
         names = [name for name in names if name not in not_run]
     for name in names:  # A median must not mix machines or commits.
@@ -59,7 +60,7 @@ def main() -> None:
         repeat = Repeat(work, index)
         for name in names:
             row, pairs = ROWS[name], results.get(name, {}).get("pairs", [])
-            if len(pairs) > index or (pairs and row.needs_tpu_compiler):
+            if len(pairs) > index or (pairs and row.compiler):
                 continue
             ours, theirs = row.measure(repeat)
             results[name] = {"pairs": [*pairs, [ours, theirs]], "setting": setting, "versions": work.versions}

@@ -122,9 +122,9 @@ class Loading:
         (figures,) = self._peer_epochs(LEVANTER)
         return figures["tokens"] / figures["build_seconds"]
 
-    def tokenizer(self, task: str) -> float:
+    def tokenizer(self) -> float:
         settings = _settings(self._work, OURS_GPT2, self._work.files("jsonl"), "")
-        jobs = [self._work.job("tokenizer", task, [*settings, f"batch_size={size}"]) for size in (256, 4096)]
+        jobs = [self._work.job("tokenizer", "encode", [*settings, f"batch_size={size}"]) for size in (256, 4096)]
         return max(_require_all_tokens(self._work, OURS_GPT2, *self._work.run(job))["rate"] for job in jobs)
 
     def peak_memory(self, copies: int) -> float:

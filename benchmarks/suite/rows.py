@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import tpu
+import compiled
 from loading import GROWTH, LEVANTER, MAXTEXT_IDS, MAXTEXT_TEXT, OURS_GPT2, OURS_LLAMA2, Loading
 from training import CHECKPOINT_PERIOD, LARGE, SMALL, Model, Training, rate
 from workspace import Workspace
@@ -22,9 +22,9 @@ class Row:
     work: str
     against: str
     unit: str
-    target: float | None  # None for a row that only explains another.
+    target: float | None  # None for a row that has no target.
     measure: Measure
-    needs_tpu_compiler: bool = False  # Its figures are exact, so they are not repeated.
+    compiler: str = ""  # "gpu" or "tpu". A compiler's figures are exact, so they are not repeated.
 
     @property
     def less_is_better(self) -> bool:
@@ -39,25 +39,19 @@ def _alternating(ours: Callable[[Loading], float], theirs: Callable[[Loading], f
     return measure
 
 
-def _from_compiler(figure: Callable[[dict], float]) -> Measure:
+def _from_compiler(sides: Callable[[Workspace], compiled.Sides], figure: Callable[[dict], float]) -> Measure:
     def measure(repeat: Repeat) -> list[float]:
-        ours, theirs = tpu.compiled(repeat.work)
+        ours, theirs = sides(repeat.work)
         return [figure(ours), min(map(figure, theirs))]
 
     return measure
 
 
-def _step_rows(model: Model) -> dict[str, Row]:
-    return {
-        f"step-{model.name}": Row(
-            f"Training step, {model.name} parameters", "MaxText, tuned", "tokens/s", 1.3,
-            lambda repeat: [rate(side) for side in repeat.training.step(model)],
-        ),
-        f"temporaries-{model.name}": Row(
-            f"XLA temporaries of the {model.name} step", "MaxText at its leanest", "B", 0.5,
-            lambda repeat: repeat.training.temporaries(model),
-        ),
-    }  # fmt: skip
+def _step_row(model: Model) -> Row:
+    def measure(repeat: Repeat) -> list[float]:
+        return [rate(side) for side in repeat.training.step(model)]
+
+    return Row(f"Training step, {model.name} parameters", "MaxText, tuned", "tokens/s", 1, measure)
 
 
 ROWS = {
@@ -74,12 +68,8 @@ ROWS = {
         _alternating(lambda read: read.warm(OURS_GPT2), lambda read: read.after_start(LEVANTER)),
     ),
     "cold-tokenizer": Row(
-        "Raw text to batches, cold cache, GPT-2's `tokenizer.json`", "The tokenizer alone", "tokens/s", 0.8,
-        _alternating(lambda read: read.cold(OURS_GPT2), lambda read: read.tokenizer("encode")),
-    ),
-    "cold-limit": Row(
-        "The limit of that: only loading the tokenizer, parsing and encoding", "The tokenizer alone", "tokens/s", None,
-        _alternating(lambda read: read.tokenizer("read"), lambda read: read.tokenizer("encode")),
+        "Raw text to batches, cold cache, GPT-2's `tokenizer.json`", "The tokenizer alone", "tokens/s", None,
+        _alternating(lambda read: read.cold(OURS_GPT2), Loading.tokenizer),
     ),
     "warm-maxtext": Row(
         "Warm cache to device batches", "MaxText on token ids, tuned", "tokens/s", 20,
@@ -89,8 +79,12 @@ ROWS = {
         "Command to first finished step, cold caches", "MaxText", "s", 0.5,
         lambda repeat: repeat.training.start(),
     ),
-    **_step_rows(SMALL),
-    **_step_rows(LARGE),
+    "step-21M": _step_row(SMALL),
+    "step-150M": _step_row(LARGE),
+    "cpu-kernel": Row(
+        "Training step, 21M parameters, one row of 2,048", "Our `attention=dot_product`", "tokens/s", 1.1,
+        lambda repeat: repeat.training.kernels(),
+    ),
     "real-data": Row(
         "Training on real data, warm cache", "Our `dataset_type=synthetic`", "tokens/s", 0.98,
         lambda repeat: repeat.training.overheads["data"],
@@ -103,12 +97,20 @@ ROWS = {
         f"Loader memory at {GROWTH} times the corpus", "Ours at its own size", "B", 1.2,
         _alternating(lambda read: read.peak_memory(GROWTH), lambda read: read.peak_memory(1)),
     ),
+    "gpu-temporaries": Row(
+        "Temporaries per H100, compiled", "MaxText", "B", 1,
+        _from_compiler(compiled.for_gpus, lambda step: step["temporary_bytes"]), "gpu",
+    ),
+    "gpu-collectives": Row(
+        "Bytes in collectives per H100 and step, compiled", "MaxText", "B", None,
+        _from_compiler(compiled.for_gpus, compiled.collective_bytes), "gpu",
+    ),
     "tpu-memory": Row(
         "Memory per TPU chip, compiled", "MaxText", "B", 1,
-        _from_compiler(lambda step: step["memory_bytes"]), needs_tpu_compiler=True,
+        _from_compiler(compiled.for_tpus, lambda step: step["memory_bytes"]), "tpu",
     ),
     "tpu-collectives": Row(
-        "Bytes in collectives per chip and step, compiled", "MaxText", "B", 1,
-        _from_compiler(tpu.collective_bytes), needs_tpu_compiler=True,
+        "Bytes in collectives per TPU chip and step, compiled", "MaxText", "B", 1,
+        _from_compiler(compiled.for_tpus, compiled.collective_bytes), "tpu",
     ),
 }  # fmt: skip

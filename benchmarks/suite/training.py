@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 from processes import Figures
-from sides.probe import as_dict
 from workspace import Workspace
 
 CHECKPOINT_PERIOD = 50
@@ -42,15 +41,10 @@ MAXTEXT += ["grain_prefetch_buffer_size=16", "attention=dot_product", "enable_dr
 _SCANNED = ["remat_policy=minimal", "scan_layers=true"]
 _UNROLLED = ["remat_policy=none", "scan_layers=false", "fused_qkv=true", "fused_mlp=true"]
 _TILED = [[*_SCANNED, "num_vocab_tiling=8"], [*_UNROLLED, "num_vocab_tiling=8"]]
-_LEAN_ORDER = "XLA_FLAGS=--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"  # maxdata sets this by itself.
-_LEAN = ["remat_policy=full", "scan_layers=true", "num_vocab_tiling=32", _LEAN_ORDER]
 MAXTEXT_CANDIDATES = {  # Without tiles, the small model's step takes about 40% longer.
-    SMALL: [*_TILED, [*_UNROLLED, "num_vocab_tiling=32"], _LEAN],
-    LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"], _LEAN],
+    SMALL: [*_TILED, [*_UNROLLED, "num_vocab_tiling=32"]],
+    LARGE: [[*_UNROLLED, "num_vocab_tiling=1"], [*_UNROLLED, "num_vocab_tiling=4"]],
 }
-
-# MaxText's fastest step recomputes its layers too, despite remat_policy=none. The large model would pay for it in time.
-OUR_SETTINGS = {SMALL: ["remat_policy=full"], LARGE: []}
 
 Run = tuple[str, list[str]]  # A side and its settings.
 
@@ -87,9 +81,7 @@ def _train(work: Workspace, model: Model, runs: list[Run]) -> list[Figures]:
         jobs = []
         for index, (side, settings) in enumerate(runs):
             folders = [f"base_output_directory={scratch}/{index}", f"metrics_file={scratch}/{index}.jsonl"]
-            keys = [setting for setting in settings if setting != _LEAN_ORDER]
-            environment = as_dict([_LEAN_ORDER] if _LEAN_ORDER in settings else [])
-            jobs.append(work.job(side, "train", _settings(work, model, [*folders, *keys]), **environment))
+            jobs.append(work.job(side, "train", _settings(work, model, [*folders, *settings])))
         return [figures | _flops(scratch / f"{index}.jsonl") for index, figures in enumerate(work.run(*jobs))]
 
 
@@ -113,18 +105,17 @@ class Training:
 
     def __init__(self, work: Workspace) -> None:
         self._work = work
-        self.step = functools.cache(self._step)
 
-    def _step(self, model: Model) -> list[Figures]:
+    def step(self, model: Model) -> list[Figures]:
         fastest = _maxtext_trials(self._work, model)[0]
-        ours, theirs = _train(self._work, model, [("maxdata", OUR_SETTINGS[model]), ("maxtext", fastest["settings"])])
+        ours, theirs = _train(self._work, model, [("maxdata", []), ("maxtext", fastest["settings"])])
         require_same_model(ours, theirs)
         return [ours, theirs]
 
-    def temporaries(self, model: Model) -> list[float]:
-        """Of our timed step, and of the leanest that MaxText has, however slow."""
-        ours, _ = self.step(model)
-        return [ours["temporaries"], min(trial["temporaries"] for trial in _maxtext_trials(self._work, model))]
+    def kernels(self) -> list[float]:
+        long_row = ["max_target_length=2048", "per_device_batch_size=1"]
+        runs = [("maxdata", [*long_row, f"attention={kernel}"]) for kernel in ("cpu_blocks", "dot_product")]
+        return [rate(side) for side in _train(self._work, SMALL, runs)]
 
     def start(self) -> list[float]:
         """MaxText starts about as soon with scanned layers as without, so both run."""

@@ -29,6 +29,7 @@ PEERS = {
     "maxtext": ["maxtext[tpu]==0.2.5", "--resolution=lowest"],
     "levanter": ["marin-levanter==0.2.227.dev40316220070"],
 }
+UV = shutil.which("uv") or Path(sys.executable).with_name("uv")
 GPT2_BOS = 50256
 SHARDS = 8
 SAMPLE_SHARDS = 2  # What the search for a peer's settings reads.
@@ -48,8 +49,9 @@ def load_json(path: Path) -> dict[str, Any]:
 
 
 class Workspace:
-    def __init__(self, folder: Path, corpus: Path | None, libtpu: Path, peer_python: str = "3.12") -> None:
+    def __init__(self, folder: Path, corpus: Path | None, libtpu: Path, gpu_compiler: Path, peer_python: str) -> None:
         self.folder, self.libtpu, self._peer_python = folder.resolve(), libtpu.resolve(), peer_python
+        self.gpu_compiler = gpu_compiler.resolve()
         self.has_tpu_compiler = (self.libtpu / "libtpu").is_dir()
         self.corpus = corpus or self.folder / "debian.jsonl"
         self.versions: dict[str, dict[str, str]] = {}  # Of the sides that have run.
@@ -96,16 +98,27 @@ class Workspace:
         wanted = {"requirement": PEERS[side], "with_libtpu": self.has_tpu_compiler}
         if load_json(stamp) != wanted:
             say(f"Installing {PEERS[side][0]}")
-            uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
-            create = [uv, "venv", "--quiet", "--clear", "--python", self._peer_python, self.folder / side]
+            create = [UV, "venv", "--quiet", "--clear", "--python", self._peer_python, self.folder / side]
             if subprocess.run(create).returncode:
                 sys.exit("The peers need Python 3.12. Name one with --peer-python.")
-            install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
+            install = [UV, "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
             left_out = self.folder / side / "left-out.txt"
             left_out.write_text("" if self.has_tpu_compiler else "libtpu\n")  # Only the TPU rows need it.
             subprocess.run([*install, "--excludes", left_out, *PEERS[side]], check=True)
             save_json(stamp, wanted)
         return python
+
+    @functools.cached_property
+    def maxtext_gpu_compiler(self) -> Path:
+        """At the version of its JAX."""
+        python = self.python("maxtext")
+        version = next(python.parents[1].glob("lib/*/*/jaxlib-*.dist-info")).stem.removeprefix("jaxlib-")
+        folder, packages = (
+            self.folder / "maxtext-gpu-compiler",
+            [f"jax-cuda12-plugin=={version}", "nvidia-cuda-nvcc-cu12"],
+        )
+        subprocess.run([UV, "pip", "install", "--quiet", "--python", python, "--target", folder, *packages], check=True)
+        return folder
 
     @functools.cached_property
     def llama2(self) -> Path:

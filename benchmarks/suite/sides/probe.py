@@ -1,6 +1,5 @@
 """What every side's script shares. It runs in the peers' environments too, and imports nothing slow at the top."""
 
-import atexit
 import fcntl
 import importlib.metadata
 import json
@@ -72,21 +71,13 @@ def batch_fields(batch: dict[str, Any]) -> tuple[Any, Any, Any]:
 
 
 def watch_training(logger: logging.Logger) -> None:
-    """Reports each step as the trainer logs it, and at exit the temporaries of the program that ran."""
-    programs = []
+    """Reports each step as the trainer logs it."""
 
     def watch(record: logging.LogRecord) -> bool:
         if step := re.match(r"completed step: (\d+),.* total_weights: (\d+)", record.getMessage()):
             report(step=int(step[1]), tokens=int(step[2]))
-            if not programs:
-                programs.extend(sys.modules["jax"].devices()[0].client.live_executables())
         elif count := re.match(r"number parameters: .*\(([\d,]+)\)", record.getMessage()):
             report(parameters=int(count[1].replace(",", "")))
         return True
 
-    def report_temporaries() -> None:
-        steps = [program for program in programs if "train_step" in program.hlo_modules()[0].name]
-        report(temporaries=max(step.get_compiled_memory_stats().temp_size_in_bytes for step in steps))
-
     logger.addFilter(watch)
-    atexit.register(report_temporaries)

@@ -63,8 +63,8 @@ def compile_ahead(settings: list[str]) -> None:
         except SystemExit as ending:
             if ending.code:
                 raise
-    probe.report(**json.loads(output.getvalue()))
-    probe.report_versions("jax", "libtpu")
+    probe.report(**(report := json.loads(output.getvalue())))
+    probe.report_versions("jax", *([] if report["attention"] == "gpu_flash" else ["libtpu"]))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import probe
 
@@ -77,9 +78,10 @@ def train(settings: list[str]) -> None:
 
 
 def compile_ahead(settings: list[str]) -> None:
-    """Leaves the program's text in $PROGRAM."""
+    """Leaves the program's text in $PROGRAM. With $GPU, it compiles for 8 stand-ins of that description."""
     import jax
     from flax import nnx
+    from jax.experimental import topologies
     from maxtext.trainers.pre_train import train_compile
     from maxtext.utils import maxtext_utils
 
@@ -90,22 +92,26 @@ def compile_ahead(settings: list[str]) -> None:
         compiled = compile_step(*arguments)
         Path(os.environ["PROGRAM"]).write_text(compiled.as_text())
         sizes = compiled.memory_analysis()
-        used = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
+        temporaries = sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         probe.report(
-            memory_bytes=used + sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
+            temporary_bytes=temporaries,
+            memory_bytes=temporaries + sizes.argument_size_in_bytes + sizes.generated_code_size_in_bytes,
             parameters=sum(leaf.size for leaf in jax.tree.leaves(nnx.filter_state(state["model"], nnx.Param))),
             flops_per_step=maxtext_utils.calculate_tflops_training_per_device(config, log=False)[0] * 1e12 * mesh.size,
         )
         return compiled
 
     train_compile.jit_and_compile = compile_and_report
+    if gpu := os.environ.get("GPU"):  # MaxText itself would need a real one.
+        devices = topologies.get_topology_desc("", "cuda", target_config=gpu, topology="1x1x8").devices
+        train_compile.get_topology_mesh = mock.patch("jax.devices", lambda: devices)(train_compile.get_topology_mesh)
     try:
         train_compile.main(command_line(settings))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         probe.report(refusal=str(error).splitlines()[0])
-    probe.report_versions("maxtext", "jax", "libtpu")
+    probe.report_versions("maxtext", "jax", *([] if gpu else ["libtpu"]))
 
 
 if __name__ == "__main__":

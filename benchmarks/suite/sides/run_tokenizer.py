@@ -1,11 +1,8 @@
 """`tokenizers` on all cores, with nothing of maxdata."""
 
 import glob
-import itertools
 import json
-import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import probe
@@ -22,25 +19,5 @@ def encode(arguments: list[str]) -> None:
     probe.report(tokens=tokens, rate=tokens / (time.perf_counter() - started))
 
 
-def read(arguments: list[str]) -> None:
-    """The least that any loader must do: load the tokenizer, read, parse and encode. No id is kept."""
-    import numpy  # noqa: F401
-    import orjson
-    import tokenizers  # noqa: F401  # Imports are not timed on any side.
-
-    settings = probe.as_dict(arguments)
-    size, started = int(settings["batch_size"]), time.perf_counter()
-    ids = probe.plain_encoder(settings["tokenizer_path"])
-
-    def count(path: str) -> int:
-        with open(path, "rb", buffering=2**20) as file:
-            batches = iter(lambda: [orjson.loads(line)["text"] for line in itertools.islice(file, size)], [])
-            return sum(sum(map(len, ids(texts))) for texts in batches)
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        tokens = sum(pool.map(count, glob.glob(settings["grain_train_files"])))
-    probe.report(tokens=tokens, rate=tokens / (time.perf_counter() - started))
-
-
 if __name__ == "__main__":
-    probe.main(encode=encode, read=read)
+    probe.main(encode=encode)
