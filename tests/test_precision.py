@@ -62,6 +62,7 @@ def test_each_gradient_of_64_rows_in_bfloat16_is_within_2_percent(family, device
     off = errors(*(gradients(batch, devices, *FAMILIES[family], f"dtype={dtype}") for dtype in ("bfloat16", "float32")))
     if family == "gpt":
         del off["layers/key_bias"]  # Without RoPE it moves all of a query's scores alike, so its true gradient is 0.
+    print(f"{family}: {max(off, key=off.get)} is off by {max(off.values()):.2%}")
     assert max(off.values()) < 0.02, off
 
 
@@ -83,9 +84,11 @@ def test_bfloat16_weights_learn_as_float32_ones_do():
         return np.mean(losses[-20:]), np.concatenate([np.float32(norm["scale"]).ravel() - 1 for norm in norms])
 
     (loss, moves), (exact_loss, exact_moves) = trained("bfloat16"), trained("float32")
-    assert loss == pytest.approx(exact_loss, rel=0.02)
     # The rounding adds noise of its own, so what counts is how far they move along float32's way.
-    assert moves @ exact_moves / (exact_moves @ exact_moves) == pytest.approx(1, abs=0.15)
+    distance = moves @ exact_moves / (exact_moves @ exact_moves)
+    print(f"loss {loss:.4f} against {exact_loss:.4f}; the norm scales move {distance:.2f} times as far")
+    assert loss == pytest.approx(exact_loss, rel=0.02)
+    assert distance == pytest.approx(1, abs=0.15)
 
 
 def test_stochastic_rounding_picks_a_neighbour_and_keeps_the_mean():
