@@ -14,7 +14,7 @@ from maxdata.distributed.topologies.gpu import GPUS
 from maxdata.training.collectives import count_collectives
 
 CASE = ["model_name=llama3.1-8b", "max_target_length=8192", "per_device_batch_size=1", "remat_policy=full"]
-CASE += ["compile_topology_num_slices=1", "dtype=bfloat16", "weight_dtype=float32", "attention=flash", "run_name=bench"]
+CASE += ["compile_topology_num_slices=1", "dtype=bfloat16", "weight_dtype=float32", "run_name=bench"]
 TILINGS = ["num_vocab_tiling=1", "num_vocab_tiling=8"]
 
 Sides = tuple[Figures, list[Figures]]  # Ours, and each of MaxText's that compiles.
@@ -27,7 +27,7 @@ def collective_bytes(figures: Figures) -> int:
 @functools.cache
 def for_tpus(work: Workspace) -> Sides:
     """Both get the same compiler flags."""
-    case = [*CASE, "compile_topology=v5e-256"]
+    case = [*CASE, "compile_topology=v5e-256", "attention=flash"]
     flags = _as_flags(tpu_compiler_options("TPU v5e"))
     trials = [_maxtext(work, f"tpu-{tiling}", [*case, tiling, f"compile_xla_flags={flags}"]) for tiling in TILINGS]
     return _beside(work, case, work.libtpu, trials)
@@ -41,9 +41,8 @@ def for_gpus(work: Workspace) -> Sides:
         "XLA_FLAGS": _as_flags(GPU_OPTIONS | {"xla_gpu_autotune_level": "0"}),
     }
     environment["PYTHONPATH"] = str(work.maxtext_gpu_compiler)
-    trials = [
-        _maxtext(work, f"gpu-{tiling}", [*CASE, "compile_topology=a3", tiling], **environment) for tiling in TILINGS
-    ]
+    case = [*CASE, "compile_topology=a3", "attention=cudnn_flash_jax"]
+    trials = [_maxtext(work, f"gpu-{tiling}", [*case, tiling], **environment) for tiling in TILINGS]
     return _beside(work, [*CASE, "compile_topology=h100-8"], work.gpu_compiler, trials)
 
 

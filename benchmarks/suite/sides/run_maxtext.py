@@ -81,6 +81,7 @@ def compile_ahead(settings: list[str]) -> None:
     """Leaves the program's text in $PROGRAM. With $GPU, it compiles for 8 stand-ins of that description."""
     import jax
     from flax import nnx
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax.experimental import topologies
     from maxtext.trainers.pre_train import train_compile
     from maxtext.utils import maxtext_utils
@@ -105,6 +106,9 @@ def compile_ahead(settings: list[str]) -> None:
     if gpu := os.environ.get("GPU"):  # MaxText itself would need a real one.
         devices = topologies.get_topology_desc("", "cuda", target_config=gpu, topology="1x1x8").devices
         train_compile.get_topology_mesh = mock.patch("jax.devices", lambda: devices)(train_compile.get_topology_mesh)
+        cudnn.check_cudnn_version = lambda: 91000  # These three would ask the CPU.
+        cudnn.check_compute_capability = lambda least: float(least) <= 9
+        cudnn.is_cuda_compute_capability_equal = lambda capability: capability == "9.0"
     try:
         train_compile.main(command_line(settings))
     except jax.errors.JaxRuntimeError as error:
