@@ -15,8 +15,8 @@ from tensorboardX.record_writer import RecordWriter
 
 from helpers import tf_example
 from maxdata.config import SourceConfig
+from maxdata.data.files.listing import list_files
 from maxdata.data.formats import FORMATS, Part, ReadOptions
-from maxdata.data.listing import list_files
 from maxdata.storage import is_url, join
 
 CODECS = {

@@ -14,7 +14,7 @@ from chat_styles import BY_INDEX, CHATML, LLAMA2, LLAMA3, MISTRAL, NO_TOKENS, QW
 from chats import turns
 from helpers import write_sentencepiece
 from maxdata import ConfigError, load_config
-from maxdata.data.chat_template import ChatError, load_chat_template
+from maxdata.data.chat.template import ChatError, load_chat_template
 from maxdata.data.tokenizers import load_tokenizer
 from maxdata.data.tokenizers.export import transformers_files
 from maxdata.data.tokenizers.pipeline import Pipeline

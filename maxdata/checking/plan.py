@@ -52,7 +52,8 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
     origin = Origin.find(config, resumed)
     corpus, revisions = None, origin.revisions()
     if config.data.dataset_type != "synthetic":
-        corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions)
+        recorded = manifest.files() if (manifest := origin.manifest()) else []
+        corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
     config, saved = origin.read(config, corpus)
     if not saved and not origin.weights:
         check_weights_exist(config.model.load_hf_model)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import plugins
-from maxdata.data.chat_template import ChatTemplate, load_chat_template
-from maxdata.data.chats import ChatExtractor
+from maxdata.data.chat.records import ChatExtractor
+from maxdata.data.chat.template import ChatTemplate, load_chat_template
 from maxdata.data.extraction import Extractor
 from maxdata.data.formats import File, ReadOptions
 from maxdata.data.formats.chat_fields import SHAPES, TEXT

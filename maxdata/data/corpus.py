@@ -10,15 +10,15 @@ from typing import Any, Literal
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.mixture import DEFAULT_KEYS
 from maxdata.config.schema import BYTE_TOKENIZER
-from maxdata.data import blocks, hub, plugins
+from maxdata.data import blocks, plugins
 from maxdata.data.cookbook import Cookbook
+from maxdata.data.files.sources import Recorded, find_files
 from maxdata.data.formats import File
-from maxdata.data.listing import list_files
 from maxdata.data.mixture import Stage
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
 from maxdata.data.tokenizers import Tokenizer
-from maxdata.errors import ConfigError, DataError
+from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import Location, access, configure, join, locate
 
@@ -116,11 +116,12 @@ def open_corpus(
     output_directory: str | None = None,
     revisions: dict[str, str] | None = None,
     training: Corpus | None = None,
+    recorded: Recorded | None = None,
 ) -> Corpus:
     """Lists the files and loads the tokenizer. Nothing under `output_directory` counts as data.
 
     `revisions` are the commits at which hub datasets are read. Those that it lacks are added. Evaluation takes
-    the held-out shares of `training`.
+    the held-out shares of `training`. `recorded` are the files of a run that has begun.
     """
     if config.dataset_type == "synthetic":
         raise ConfigError("dataset_type=synthetic has no files or documents. Use dataset_type=grain.")
@@ -132,7 +133,8 @@ def open_corpus(
         update = {"num_epoch": 1, "enable_data_shuffling": False, "enable_global_shuffle": False}
         config = config.model_copy(update=update)
     own_folders = (config.data_cache_dir, *filter(None, [output_directory]))
-    find = functools.partial(_find_files, config, role, own_folders, {} if revisions is None else revisions)
+    revisions = {} if revisions is None else revisions
+    find = functools.partial(find_files, config, role, own_folders, revisions, recorded or [])
     listed = [(source, weights, *find(source)) for source, weights in weighted.items()]
     shared = [source for source in training.sources if any(source.weights)] if training else []
     listed += [(each.settings, [1.0], each.root, list(each.files)) for each in shared if each.recipe.held_out_fraction]
@@ -193,23 +195,3 @@ def _filled_in(source: SourceConfig, config: DataConfig) -> SourceConfig:
     if source.text_split and source.text_delimiter is None:  # Its own way beats a delimiter meant for the others.
         unset["text_delimiter"] = ""
     return dataclasses.replace(source, **unset)
-
-
-def _find_files(
-    config: DataConfig, role: Role, own_folders: tuple[str, ...], revisions: dict[str, str], source: SourceConfig
-) -> tuple[str, list[File]]:
-    key = f"grain_{role}_files" if config.dataset_type == "grain" else f"hf_path and hf_{role}_files"
-    key = f"the files of source {source.name}" if source.name in [given.name for given in config.sources] else key
-    pinned = dataclasses.replace(source, files=hub.pin(source.files, revisions))
-    try:
-        root, files = list_files(pinned, own_folders, config.data_split_bytes)
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from None
-    if not files:
-        raise DataError(f"No file matches {source.files}\nSet {key} to a file, a folder or a glob.")
-    if not any(file.size for file in files):
-        raise DataError(
-            f"{source.files} has nothing to train on: {join(root, files[0].name)} has 0 bytes, and no file has more.\n"
-            "Check the files, or leave this source out."
-        )
-    return root, files

@@ -8,8 +8,8 @@ from typing import Any
 
 from maxdata.config import SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
+from maxdata.data.files.listing import is_side_file
 from maxdata.data.formats import File
-from maxdata.data.listing import is_side_file
 from maxdata.data.mixture import Stage
 from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
@@ -47,6 +47,9 @@ class Manifest:
     def first(self, count: int) -> "Manifest":
         """As it was when it had so many sources."""
         return Manifest(self.sources[:count])
+
+    def files(self) -> list[list[File]]:
+        return [_files(record, {}) for record in self.sources]
 
     def _first_stage(self) -> Stage:
         """For runs of version 1, which had no others."""

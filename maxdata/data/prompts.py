@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxdata.config import SourceConfig
-from maxdata.data import chats, plugins
+from maxdata.data import plugins
+from maxdata.data.chat import records as chats
 from maxdata.data.extraction import Unusable
+from maxdata.data.files.listing import list_files
 from maxdata.data.formats import BadRecord, DamagedFile, Part, ReadOptions, Record
-from maxdata.data.listing import list_files
 from maxdata.data.recipe import repaired
 from maxdata.errors import DataError
 from maxdata.storage import join

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maxdata.data.blocks import UNTRAINED, Document, Fault, encode_block
-from maxdata.data.chat_template import ChatError, ChatTemplate
+from maxdata.data.chat.template import ChatError, ChatTemplate
 from maxdata.data.chunks import Chunk
 from maxdata.data.extraction import NOT_IN_PLACE, Chat, Extractor
 from maxdata.data.formats import BadRecord, DamagedFile, Format, IdsInPlace, ReadOptions

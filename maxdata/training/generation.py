@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from maxdata.data.chat_template import ChatError
+from maxdata.data.chat.template import ChatError
 from maxdata.data.prompts import Prompt
 from maxdata.errors import ConfigError, DataError
 from maxdata.model.sampling import Sampler, Sampling

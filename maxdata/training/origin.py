@@ -41,6 +41,9 @@ class Origin:
     def revisions(self) -> dict[str, str]:
         return self.folder.read_revisions() if self.folder else {}
 
+    def manifest(self) -> Manifest | None:
+        return self.folder.read_manifest() if self.folder else None
+
     def read(self, config: Config, corpus: Corpus | None) -> tuple[Config, Progress | None]:
         """The config with its vocab_size, and the state's progress. Raises if the checkpoint does not fit the model."""
         config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())

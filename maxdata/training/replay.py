@@ -128,7 +128,9 @@ def follow_run(config: Config) -> tuple[Corpus, History | None]:
     """The corpus as the config's run knows it, and that run's history, if it has begun."""
     folder = RunFolder(config.run.directory)
     history = folder.read_history()
-    corpus = open_corpus(config.data, "train", config.run.base_output_directory, folder.read_revisions())
+    manifest = folder.read_manifest() if folder.newest_checkpoint() else None
+    revisions, recorded = folder.read_revisions(), manifest.files() if manifest else []
+    corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
     if history:
         try:
             held, _ = Manifest.read(folder.manifest).hold(corpus, folder.manifest)

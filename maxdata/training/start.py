@@ -8,10 +8,10 @@ from pathlib import Path
 import jax
 
 from maxdata.config import Config
-from maxdata.data import hub
 from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
 from maxdata.data.corpus import Corpus, open_corpus, sources_in_use
+from maxdata.data.files import hub
 from maxdata.data.history import History, Phase
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
@@ -105,7 +105,9 @@ def _open_data(config: Config, origin: Origin) -> tuple[Corpus | None, dict[str,
         for source in (*sources_in_use(config.data), *evaluated):
             hub.pin(source.files, revisions)
     revisions = cluster.from_host_0("the hub's revisions", revisions)
-    return open_corpus(config.data, "train", config.run.base_output_directory, revisions), revisions
+    manifest = origin.manifest()
+    recorded = manifest.files() if manifest else []
+    return open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded), revisions
 
 
 def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, str], history: History) -> None:

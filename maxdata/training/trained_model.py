@@ -9,7 +9,7 @@ from maxdata.config import Config
 from maxdata.config.pretrained import Pretrained
 from maxdata.config.saved_runs import WeightsPlace
 from maxdata.config.schema import BYTE_TOKENIZER
-from maxdata.data.chat_template import ChatTemplate, find_template, load_chat_template
+from maxdata.data.chat.template import ChatTemplate, find_template, load_chat_template
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.tokenizers import Tokenizer, load_tokenizer
 from maxdata.errors import ConfigError

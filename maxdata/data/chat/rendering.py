@@ -29,7 +29,7 @@ class Renderer:
         self, source: str, names: dict[str, str], special: re.Pattern[str], tools: list[Any] | None = None
     ) -> None:
         """`names` holds bos_token and its like, `special` matches any special token, and `tools` is for a trial."""
-        from maxdata.data.chat_sandbox import compile_template
+        from maxdata.data.chat.sandbox import compile_template
 
         self._plain, self._marking, self._names = (
             compile_template(source),

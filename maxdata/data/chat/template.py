@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maxdata.config import DataConfig
-from maxdata.data.chat_rendering import ChatError, Messages, Renderer, shared_length
+from maxdata.data.chat.rendering import ChatError, Messages, Renderer, shared_length
 from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
 from maxdata.data.tokenizers.descriptions import GUARD
 from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE, Settings

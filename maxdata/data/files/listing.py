@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from maxdata.config import SourceConfig
-from maxdata.data import hub
+from maxdata.data.files import hub
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
