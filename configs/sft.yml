@@ -5,7 +5,7 @@ tokenizer_path: ""
 use_sft: true
 sft_train_on_completion_only: true
 num_epoch: 1
-max_target_length: 1024
+max_target_length: auto
 per_device_batch_size: 1
 
 learning_rate: auto

@@ -19,6 +19,18 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _as_one_message(text: str) -> str:
+    """Further lines are indented, so that a newline in a name cannot start what looks like another message."""
+    return re.sub(r"\n(?=\s*(error|notice):)", r"\\n", printable(text)).replace("\n", "\n  ")
+
+
+class _PrintableRecord(logging.LogRecord):
+    """Libraries log the run's paths too."""
+
+    def getMessage(self) -> str:
+        return super().getMessage() if self.name == logger.name else _as_one_message(super().getMessage())
+
+
 class _Terminal(logging.Handler):
     def __init__(self, host: int, stdout_is_data: bool) -> None:
         super().__init__()
@@ -28,7 +40,7 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up on each call, because the progress bar swaps the streams.
         stream = sys.stderr if self._stdout_is_data or record.levelno >= logging.WARNING else sys.stdout
-        message = printable(without_secrets(record.getMessage()))
+        message = _as_one_message(without_secrets(record.getMessage()))
         stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{message}\n")
         stream.flush()
 
@@ -37,6 +49,7 @@ def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:
     """Host 0 speaks for the job; the others print only their errors."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale cannot spell.
+    logging.setLogRecordFactory(_PrintableRecord)
     logger.handlers = [_Terminal(host, stdout_is_data)]
     logger.propagate = False
     logger.setLevel(logging.ERROR if host else logging.INFO)

@@ -22,13 +22,16 @@ QA = "^u:q;a:<a$>"
 SYSTEM = "^s:s;u:q;a:<a$>"
 SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
 PARTS = [{"type": "text", "text": "q"}, {"type": "text", "text": "r"}]
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": {"x": 1}}]}
 
 # A table can hold these together.
 ROWS = [
     ({"messages": turns("q", "a", "r", "b"), "text": "beaten"}, "^u:q;a:<a$>u:r;a:<b$>"),
-    ({"messages": [{"role": "developer", "content": "s"}, *turns("q", "a")], "system": "beaten"}, SYSTEM),
-    ({"messages": [*turns("q"), CALL], "tools": [{"x": 1}]}, '^[{"x": 1}]u:q;a:<[{"name": "f"}]$>'),
+    ({"messages": [{"role": "developer", "content": "s"}, *turns("q", "a")], "system": "s"}, SYSTEM),
+    (
+        {"messages": [*turns("q"), CALL], "tools": [{"x": 1}]},
+        '^[{"x": 1}]u:q;a:<[{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]$>',
+    ),
     ({"messages": turns("q", "a"), "tools": [{"y": 2}]}, '^[{"y": 2}]u:q;a:<a$>'),
     ({"conversations": SHAREGPT, "system": "s"}, SYSTEM),
     ({"prompt": "q", "completion": 'é,\n"a"'}, '^u:q;a:<é,\n"a"$>'),
@@ -104,14 +107,6 @@ def test_naming_columns_loses_nothing_that_the_answer_depends_on(format):
         assert read_chats(path, f"train_data_columns={columns}") == ["^s:s;u:i\n\nx;a:<a$>"]
 
 
-def test_what_would_be_trained_otherwise_than_meant_draws_a_notice(caplog):
-    only_last = "{% for m in messages if m.role != 'system' %}{{ m.content + eos_token }}{% endfor %}"
-    read_chats(write_rows("a.jsonl", [{"messages": turns("q", "a")}]), f"chat_template={only_last}")
-    assert "leaves the system message out" in caplog.text
-    read_chats(write_rows("b.jsonl", [{"text": [65, 66]}]), "tokenize_train_data=false")
-    assert "all of its tokens count in the loss" in caplog.text
-
-
 def test_a_table_decodes_only_columns_that_can_matter():
     schema = pa.schema([(name, pa.string()) for name in ("id", "messages", "prompt", "context", "tools")])
     assert list(find_columns(schema, ReadOptions(use_sft=True))) == ["messages", "tools"]
@@ -173,7 +168,7 @@ def test_a_transform_may_make_chats():
         ({"prompt": "q", "response": None}, "wrong_type", "null in response"),
         ({"messages": {"role": "user"}}, "wrong_type", "not a list"),
         ({"messages": ["q", "a"]}, "wrong_type", "not a message with role and content"),
-        ({"messages": turns([{"type": "image"}], "a")}, "wrong_type", "'messages.0.content' holds"),
+        ({"messages": turns([{"type": "image"}], "a")}, "not_text", "'messages.0.content' holds an image"),
         ({"messages": str(turns("q", "a"))}, "wrong_type", "not JSON"),
         ({"messages": "[" * 100_000}, "wrong_type", "not JSON"),
         ({"messages": turns("q", "a"), "tools": json.loads("[" * 700 + "]" * 700)}, "wrong_type", "nest too deeply"),

@@ -20,9 +20,11 @@ from maxdata.data import cache
 from maxdata.data.accounting import describe_accounts
 from maxdata.data.corpus import open_corpus
 from maxdata.data.dataset import BatchDataset
+from maxdata.data.digest import digest_lanes, format_digest
 from maxdata.data.manifest import Manifest
 
 PACKED = ["packing=true", "enable_data_shuffling=true"]
+CUT = "sft_long_examples=truncate"
 
 
 def write_numbered(path, count):
@@ -40,7 +42,9 @@ def test_the_order_and_masks_of_chats_never_change():
     rows = [{"messages": turns(*[f"{n}", "x" * (1 + n % 4)] * (1 + (n % 4 == 3) * 2))} for n in range(12)]
     write_rows("a.jsonl", [*rows, {"text": "a text long enough to go on in a second row"}])
     overrides = [*PACKED, "max_target_length=30", "data_split_bytes=500", "held_out_fraction=0.1", "num_epoch=2"]
-    shown = [" ".join(row) for row in pieces_of(read_rows(chat_config("a.jsonl", *overrides)))]
+    config = chat_config("a.jsonl", *overrides, CUT)
+    assert format_digest(digest_lanes(read_rows(config))) == "ffd4d853c9808858"
+    shown = [" ".join(row) for row in pieces_of(read_rows(config.with_data(order_version=1)))]
     assert shown == [
         "^u:8;a:<x$> ^u:9;a:<xx$>",
         "^u:0;a:<x$> ^u:1;a:<xx$>",
@@ -107,7 +111,7 @@ def test_an_epoch_trains_each_answer_token_once_and_nothing_else(documents, leng
 
 def test_all_of_a_chat_can_be_trained_and_it_still_keeps_to_one_row():
     write_rows("a.jsonl", [{"prompt": turns("q", "a", "r"), "completion": "long answer"}])
-    assert read_chats("a.jsonl", "sft_train_on_completion_only=false", "max_target_length=16") == [
+    assert read_chats("a.jsonl", "sft_train_on_completion_only=false", "max_target_length=16", CUT) == [
         "^<u:q;a:a$u:r;a:lo>"
     ]
 
@@ -121,7 +125,7 @@ def test_texts_and_ids_give_the_same_rows_as_without_use_sft(caplog):
         plain, tuned = (read_rows(chat_config(files, *common, *own, f"use_sft={on}")) for on in (False, True))
         assert len(plain["inputs"]) > 2
         assert_same(tuned, plain)
-    assert caplog.messages == ["ids.jsonl holds ids, which mark no answers, so all of its tokens count in the loss."]
+    assert not caplog.messages
     assert "use_sft" not in open_corpus(ids_config("ids.jsonl", "use_sft=true").data).sources[0].recipe.identity()
 
 
@@ -133,13 +137,13 @@ def test_the_default_template_and_the_change_of_packing_are_told_once(caplog):
 
 def test_l3_examples_with_nothing_to_train_on_are_counted():
     write_rows("a.jsonl", [{"messages": turns(*pair)} for pair in [("q", "a"), ("q", "a" * 9), ("q" * 9, "a")]])
-    assert read_chats("a.jsonl", "max_target_length=10") == ["^u:q;a:<a$>", "^u:q;a:<aaaa>"]
+    assert read_chats("a.jsonl", "max_target_length=10", CUT) == ["^u:q;a:<a$>", "^u:q;a:<aaaa>"]
     told = (
         "3 chat examples, 1 examples truncated to max_target_length, 1 examples skipped (too long for "
         "max_target_length), 6 tokens cut off."
     )
-    assert describe_accounts(accounts(chat_config("a.jsonl", "max_target_length=10"), [2]))[0].endswith(told)
-    assert told in maxdata("prepare", "base.yml", *chat_settings("a.jsonl", "max_target_length=10"))
+    assert describe_accounts(accounts(chat_config("a.jsonl", "max_target_length=10", CUT), [2]))[0].endswith(told)
+    assert told in maxdata("prepare", "base.yml", *chat_settings("a.jsonl", "max_target_length=10", CUT))
 
 
 @pytest.mark.parametrize(("rule", "told"), [("truncate", "no answer starts within"), ("skip", "all are longer than")])
@@ -211,7 +215,7 @@ def test_a_cache_in_a_store_keeps_the_masks(gs):
 
 
 def test_blocks_serve_any_length_and_a_damaged_mask_is_mended():
-    overrides = ["data_cache_dir=cache", "max_target_length=12"]
+    overrides = ["data_cache_dir=cache", "max_target_length=12", CUT]
     expected = read_chats(write_numbered("a.jsonl", 9), *overrides)
     read_chats("a.jsonl", "data_cache_dir=cache", "sft_long_examples=skip")
     (block,) = Path("cache/blocks").glob("*/*")
@@ -234,7 +238,7 @@ def test_evaluation_takes_its_own_files_and_the_held_out_chats():
 def test_inspect_shows_masks_and_records():
     write_rows("a.jsonl", [{"prompt": "q" * 30, "response": "a"}, {"text": "t"}, {"prompt": "q", "response": "a"}])
     (row,) = inspect(
-        "base.yml", *chat_settings("a.jsonl", "packing=true", "max_target_length=12", "global_batch_size=2")
+        "base.yml", *chat_settings("a.jsonl", "packing=true", "max_target_length=12", CUT, "global_batch_size=2")
     )
     assert row["documents"] == [{"file": "a.jsonl", "record": 1}, {"file": "a.jsonl", "record": 2}]
     assert row["targets_segmentation"] == [1, 1, 0, 0, 0, 0, 0, 0, 2, 2, 0, 0]
@@ -250,10 +254,10 @@ def test_inspect_shows_masks_and_records():
     ],
 )
 def test_a_resume_with_other_chat_settings_is_refused_by_name(change, named):
-    before = open_corpus(chat_config(write_numbered("a.jsonl", 3)).data)
+    before = open_corpus(chat_config(write_numbered("a.jsonl", 3), CUT).data)
     Manifest.of(before).hold(before, Path("manifest.json"))
     with pytest.raises(DataError, match=f"\n  {named} was "):
-        Manifest.of(before).hold(open_corpus(chat_config("a.jsonl", change).data), Path("manifest.json"))
+        Manifest.of(before).hold(open_corpus(chat_config("a.jsonl", CUT, change).data), Path("manifest.json"))
 
 
 def test_other_chat_settings_do_not_meet_old_blocks():

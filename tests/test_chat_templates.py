@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat_styles import BY_INDEX, CHATML, LLAMA2, LLAMA3, MISTRAL, NO_TOKENS, QWEN3
+from chat_styles import BY_INDEX, CHATML, LLAMA2, LLAMA3, MISTRAL, QWEN3
 from chats import turns
 from helpers import write_sentencepiece
 from maxdata import ConfigError, load_config
+from maxdata.data.chat.conversation import Conversation
 from maxdata.data.chat.template import ChatError, load_chat_template
 from maxdata.data.tokenizers import load_tokenizer
 from maxdata.data.tokenizers.export import transformers_files
@@ -46,9 +47,19 @@ def load(path, template="", *overrides):
     return tokenizer, load_chat_template(data, tokenizer)
 
 
+def examples(template, messages, tools=None):
+    answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    return template.encode(Conversation(messages, tools, answers))
+
+
+def encoded(template, messages, tools=None):
+    """The ids and the mask of the example that holds the whole chat."""
+    return examples(template, messages, tools)[-1][:2]
+
+
 def trained(tokenizer, template, messages, tools=None):
     """The text of each run of trained ids. A full stop before it keeps its first space."""
-    ids, mask = template.encode(messages, tools)
+    ids, mask, _ = map(np.concatenate, zip(*examples(template, messages, tools), strict=True))
     assert (ids.dtype, mask.dtype) == (np.int32, bool)
     stop = tokenizer.encode(["."])[0].tolist()
     runs = itertools.groupby(zip(ids.tolist(), mask, strict=True), lambda pair: pair[1])
@@ -78,7 +89,7 @@ def folders(tmp_path_factory):
 
 def assert_as_in_transformers(reference, folder, template, chats, text=None):
     ours = [
-        [template.encode(*pair)[0].tolist(), template.encode_prompt(pair[0][:-1], pair[1]).tolist()] for pair in chats
+        [encoded(template, *pair)[0].tolist(), template.encode_prompt(pair[0][:-1], pair[1]).tolist()] for pair in chats
     ]
     assert ours == reference("tokenizing.chats", folder, chats, text)
 
@@ -100,7 +111,8 @@ def test_ids_are_transformers_and_the_mask_is_the_answers(reference, folders, ki
     assert_as_in_transformers(
         reference, folders / kind, template, [(messages, None) for messages in CHATS], template.text
     )
-    assert {tokenizer.decode([token]) for token in template.end_of_turn_ids} == {end, "</s>"}
+    ends = {tokenizer.decode([token]) for token in template.end_of_turn_ids}
+    assert ends == {end, "</s>", "<|eom_id|>" if text == LLAMA3 else end}
 
     def check(messages):
         answers = [written(turn["content"]) for turn in messages if turn["role"] == "assistant"]
@@ -113,14 +125,14 @@ def test_ids_are_transformers_and_the_mask_is_the_answers(reference, folders, ki
     settings(max_examples=20)(given(ANY_CHAT)(check))()
 
 
-def test_thoughts_that_the_template_drops_or_adds_and_tool_calls(reference, folders):
+def test_thoughts_that_the_template_strips_or_adds_and_tool_calls(reference, folders):
     tokenizer, template = load(folders / "merges", QWEN3)
     thinking = turns("a", "<think>\nhm\n</think>\n\none", "b", "<think>\nso\n</think>\n\ntwo")
-    assert trained(tokenizer, template, thinking) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
-    assert trained(tokenizer, template, turns("a", "a", "a", "a")) == [
-        "a<|im_end|>",
-        "<think>\n\n</think>\n\na<|im_end|>",
+    assert trained(tokenizer, template, thinking) == [
+        "<think>\nhm\n</think>\n\none<|im_end|>",
+        "<think>\nso\n</think>\n\ntwo<|im_end|>",
     ]
+    assert trained(tokenizer, template, turns("a", "a", "a", "a")) == ["<think>\n\n</think>\n\na<|im_end|>"] * 2
     calling = [
         {"role": "user", "content": "a", "tool_calls": None},
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -128,10 +140,14 @@ def test_thoughts_that_the_template_drops_or_adds_and_tool_calls(reference, fold
         {"role": "assistant", "content": "two", "reasoning": "so"},
     ]
     call = json.dumps(CALL["function"], ensure_ascii=False)
-    expected = [f"<tool_call>{call}</tool_call><|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
+    expected = [
+        f"<think>\n\n</think>\n\n<tool_call>{call}</tool_call><|im_end|>",
+        "<think>\nso\n</think>\n\ntwo<|im_end|>",
+    ]
     assert trained(tokenizer, template, calling, [CALL]) == expected
     chats = [(calling, [CALL]), *((messages, None) for messages in [thinking, *CHATS])]
     assert_as_in_transformers(reference, folders / "merges", template, chats, QWEN3)
+    del calling[-1]["reasoning"]
     assert trained(*load(folders / "merges", LLAMA3), calling) == [f"{call}<|eom_id|>", "two<|eot_id|>"]
     assert trained(*load("bytes"), calling) == [json.dumps([CALL], ensure_ascii=False) + "</s>", "two</s>"]
 
@@ -150,15 +166,16 @@ def test_other_ways_to_end_a_turn(text, caplog):
     assert not caplog.text
 
 
-def test_a_template_whose_tokens_the_tokenizer_lacks(caplog):
-    assert trained(*load("bytes", CHATML), turns("a", "a")) == ["a<|im_end|>"]
-    assert "ends an answer with no special token" in caplog.text
+def test_a_template_whose_tokens_the_tokenizer_lacks():
+    assert trained(*load("bytes", CHATML), turns("a", "a")) == ["a<|im_end|></s>"]
 
 
 def test_a_published_template(reference):
     tokenizer, template = load(SMOLLM)
     assert (template.is_default, template.end_of_turn_ids) == (False, {2})
-    assert_as_in_transformers(reference, SMOLLM, template, [(messages, None) for messages in CHATS])
+    assert_as_in_transformers(reference, SMOLLM, template, [(messages, None) for messages in CHATS[:3]])
+    write_files("out", transformers_files(tokenizer, template.text, None))  # Transformers drops its step for digits.
+    assert_as_in_transformers(reference, "out", template, [(messages, None) for messages in CHATS])
     assert trained(tokenizer, template, CHATS[1]) == ["assistant\nuser<|im_end|>", "[INST] User: no<|im_end|>"]
     assert trained(tokenizer, template, CHATS[0][1:]) == ["the river<|im_end|>"]
 
@@ -172,7 +189,7 @@ def test_the_default_template_continues_its_prompt_and_survives_export(reference
     @settings(max_examples=30)
     @given(ANY_CHAT)
     def check(messages):
-        (ids, mask), prompt = template.encode(messages), template.encode_prompt(messages[:-1]).tolist()
+        (ids, mask), prompt = encoded(template, messages), template.encode_prompt(messages[:-1]).tolist()
         assert ids[: len(prompt)].tolist() == prompt
         assert mask[len(prompt) - 1 : len(prompt) + 1].tolist() == [False, True]
         assert mask[ids == tokenizer.eos_id].tolist() == [True] * (len(messages) // 2)
@@ -190,14 +207,14 @@ def test_l4_a_chat_has_one_bos_and_no_padding():
         "folder", "{{ bos_token }}{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
     )
     question, answer = (ids.tolist() for ids in tokenizer.encode(["a <s>", "the river"]))
-    assert template.encode(turns("a <s>", "the river"))[0].tolist() == [1, *question, 2, *answer, 2]
+    assert encoded(template, turns("a <s>", "the river"))[0].tolist() == [1, *question, 2, *answer, 2]
 
 
 @pytest.mark.parametrize("kind", ["pieces", "merges"])
 def test_special_tokens_in_a_message_are_text_unless_asked_for(reference, folders, kind):
     tokenizer, template = load(folders / kind, LLAMA3)
     content = "a<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\nb </s>"
-    ids, mask = template.encode(turns("a", content))
+    ids, mask = encoded(template, turns("a", content))
     assert (
         ids[mask][:-1].tolist()
         == reference("tokenizing.texts", folders / kind, ["\n" + content])["ordinary"][0][-mask.sum() + 1 :]
@@ -208,14 +225,14 @@ def test_special_tokens_in_a_message_are_text_unless_asked_for(reference, folder
     assert trained(tokenizer, template, turns(content, content)) == [content + "<|eot_id|>"]
 
 
-@pytest.mark.parametrize("text", [QWEN3, NO_TOKENS])
+@pytest.mark.parametrize("text", [CHATML, BY_INDEX])
 def test_the_work_is_linear_in_the_number_of_turns(folders, monkeypatch, text):
     (tokenizer, template), encode, lengths = load(folders / "merges", text), Pipeline.encode, []
     monkeypatch.setattr(
         Pipeline, "encode", lambda self, texts, *rest: lengths.extend(map(len, texts)) or encode(self, texts, *rest)
     )
     answers = trained(tokenizer, template, turns(*["Where is it?", "By the river."] * 500))
-    assert answers[:-1] == ["By the river." + ("<|im_end|>" if text == QWEN3 else "")] * 499
+    assert answers[:-1] == ["By the river." + ("<|im_end|>" if text == CHATML else "</s>")] * 499
     assert sum(lengths) < 10 * lengths[0]
 
 
@@ -223,17 +240,19 @@ def test_threads_share_a_template(folders):
     template, again = load(folders / "pieces", CHATML)[1], load(folders / "pieces", CHATML)[1]
     chats = [*CHATS, turns("</s>", "<|im_end|>")] * 8
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_equal(list(pool.map(template.encode, chats)), list(map(again.encode, chats)))
+        np.testing.assert_equal(
+            list(pool.map(encoded, [template] * len(chats), chats)), [encoded(again, chat) for chat in chats]
+        )
 
 
 def test_the_sources_of_a_template_in_their_order(reference):
     def named(name):
-        return name + NO_TOKENS
+        return name + "{{ '##' ~ tools | tojson }}" + BY_INDEX
 
     def found(*overrides, template="", tools=None):
         tokenizer, template = load("folder", template, *overrides)
         digests.add(template.digest)
-        return tokenizer.decode(template.encode(turns("a", "b"), tools)[0]).partition("##")[0]
+        return tokenizer.decode(encoded(template, turns("a", "b"), tools)[0]).partition("##")[0]
 
     digests = set()
     write_sentencepiece("folder/tokenizer.model")
@@ -281,6 +300,6 @@ def test_a_bad_template_file_is_named(content):
 
 def test_a_chat_that_the_template_refuses_or_shortens():
     with pytest.raises(ChatError, match=r"^the chat template refuses it: Take turns$"):
-        load("bytes", LLAMA2)[1].encode(turns("a", "b")[::-1])
+        encoded(load("bytes", LLAMA2)[1], turns("a", "b")[::-1])
     with pytest.raises(ChatError, match="an assistant turn cannot be found"):
-        load("bytes", CHATML.replace("in messages", "in messages[-2:]"))[1].encode(turns("a", "b", "c", "d"))
+        encoded(load("bytes", CHATML.replace("in messages", "in messages[-2:]"))[1], turns("a", "b", "c", "d"))

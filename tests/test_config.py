@@ -242,3 +242,44 @@ def test_the_key_reference_names_the_values_that_a_key_takes():
     assert lines["lr_schedule_type"].endswith("Values: `cosine`, `wsd`.")
     assert "`gelu_exact`" in lines["mlp_activations"] and "`float32`" in lines["mu_dtype"]
     assert "Values" not in lines["text_split"] + lines["profiler"] + lines["steps"]
+
+
+def test_an_entry_that_lacks_its_dash_is_refused_and_merges_work():
+    Path("a.yml").write_text("sources:\n  - name: a\n    files: a\n    name: b\n    files: b\n")
+    with pytest.raises(ConfigError, match="line 4: name was given on line 2"):
+        load_config("a.yml")
+    Path("a.yml").write_text("sources: [{name: a, files: a}]\nsources: [{name: b, files: b}]\n")
+    with pytest.raises(ConfigError, match="line 2: sources was given on line 1"):
+        load_config("a.yml")
+    Path("a.yml").write_text(
+        "sources:\n  - &a {name: a, files: a, weight: 3}\n  - {name: b, <<: *a, files: b}\n<<: {steps: 7}"
+    )
+    config = load_config("a.yml")
+    assert [(source.name, Path(source.files).name, source.weight) for source in config.sources] == [
+        ("a", "a", 3),
+        ("b", "b", 3),
+    ]
+    assert config.steps == 7
+
+
+@pytest.mark.parametrize("content", ["", "\n# steps: 3\n", "---\n"])
+def test_an_empty_config_is_refused(content):
+    Path("a.yml").write_text(content)
+    with pytest.raises(ConfigError, match="is empty"):
+        load_config("a.yml")
+
+
+def test_input_that_expands_without_end_is_refused():
+    nested = ["&a0 [x, x]", *(f"&a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 40))]
+    long_text = "run_name: &a " + "x" * 100_000 + "\n" + "run_name: *a\n" * 1000
+    for content in ("".join(f"key{n}: {value}\n" for n, value in enumerate(nested)), long_text):
+        Path("a.yml").write_text(content)
+        with pytest.raises(ConfigError, match="over 100,000 values"):
+            load_config("a.yml")
+    with pytest.raises(ConfigError, match="over 100,000 values"):
+        load_config("base.yml", f"plugins=[{', '.join(nested)}]")
+    entry = '"a": {"path": "a", "weight": 1}'
+    for content, cause in (("[" * 100_000, "RecursionError"), (f"{{{entry}, {entry}}}", "'a' twice")):
+        Path("mix.json").write_text(content)
+        with pytest.raises(ConfigError, match=cause):
+            load_config("base.yml", "grain_train_mixture_config_path=mix.json")

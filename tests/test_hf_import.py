@@ -208,3 +208,10 @@ def test_the_model_gives_tokenizer_and_learning_rate_and_the_saved_config_reads_
     assert (full.learning_rate, lora.learning_rate, lora.model.lora_scale) == (2e-5, 2e-4, 0.5)
     Path("saved.yml").write_text(to_yaml(lora))
     assert load_config("saved.yml") == lora
+
+
+def test_a_mistral_whose_layers_all_have_full_attention_has_no_window(reference):
+    edit_json(make_model(reference, "mistral") / "config.json", layer_types=["full_attention"] * 2)
+    (config, parameters), ids = imported("model"), list(range(40))
+    assert config.sliding_window_size == 0
+    assert_same_logits(reference, "model", our_logits(config.model, parameters, ids), ids)

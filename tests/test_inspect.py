@@ -1,4 +1,5 @@
 import json
+import logging
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from helpers import (
     assert_same,
     ids_config,
     inspect,
+    maxdata,
     numbered_documents,
     random_lengths,
     read_rows,
@@ -57,3 +59,12 @@ def test_an_error_cannot_drive_the_terminal():
     process = run([sys.executable, "-m", "maxdata", "inspect", "grain_train_files=data", *SETTINGS, "--json"], status=2)
     assert r"\x1b[2J.jsonl, record 0" in process.stderr
     assert "\x1b" not in process.stderr
+
+
+def test_a_name_cannot_forge_a_line_or_reach_the_terminal_through_a_library(capsys):
+    write_jsonl("data/a\nerror: forged\nSaved.jsonl", [None])
+    maxdata("inspect", "grain_train_files=data", "global_batch_size=1", status=2)
+    first, *others = capsys.readouterr().err.splitlines()
+    assert "a\\nerror: forged" in first and others and all(line.startswith("  ") for line in others)
+    record = logging.getLogger("absl").makeRecord("absl", logging.WARNING, "", 0, "in %s", ("a\x1b[2J",), None)
+    assert record.getMessage() == "in a\\x1b[2J"

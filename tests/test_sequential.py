@@ -78,7 +78,10 @@ def test_golden_stream(overrides, digest):
         )
     write_jsonl("plain.jsonl", documents[360:])
     config = ids_config("data,5;plain.jsonl,1", "data_split_bytes=200", "shuffle_window_tokens=400", *overrides)
-    assert format_digest(digest_lanes(read_rows(config, 900))) == digest
+    assert format_digest(digest_lanes(read_rows(config.with_data(order_version=1), 900))) == digest
+    assert format_digest(digest_lanes(read_rows(config, 900))) == {"88f22d1d9b692d7c": "7d771051b50bab4f"}.get(
+        digest, digest
+    )
 
 
 def test_the_first_batch_does_not_wait_for_the_end_and_each_file_is_read_once(builds, openings, monkeypatch, caplog):

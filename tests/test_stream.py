@@ -128,7 +128,7 @@ def test_epochs_and_seeds_give_other_orders(documents):
 
 def test_the_survey_cuts_windows_where_later_epochs_would(documents, monkeypatch):
     monkeypatch.setattr(windows, "FIRST_WINDOW_TOKENS", 50)
-    corpus = open_corpus(ids_config("data", "num_epoch=1", "shuffle_window_tokens=500").data)
+    corpus = open_corpus(ids_config("data", "num_epoch=1", "shuffle_window_tokens=500").with_data(order_version=1).data)
     take(BatchDataset(corpus, 4))
     ledger = [json.loads(path.read_text()) for path in sorted(corpus.ledger_of(0).iterdir())]
     rows = np.concatenate([window["block_rows"] for window in ledger])
@@ -225,8 +225,8 @@ def test_a_run_holds_its_data_to_the_manifest_and_the_ledger(documents, caplog):
 
 
 def test_a_stored_format_from_a_later_release_is_refused(documents):
-    with pytest.raises(DataError, match="format version 2"):
-        iter(make_dataset(ids_config("data"), 1)).set_state({"version": 2, "source_rows": [0]})
+    with pytest.raises(DataError, match="format version 3"):
+        iter(make_dataset(ids_config("data"), 1)).set_state({"version": 3, "source_rows": [0]})
 
 
 def test_the_cache_serves_other_lengths_but_not_other_tokens(builds):

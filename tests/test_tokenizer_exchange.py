@@ -14,7 +14,7 @@ from maxdata.data.tokenizers import load_tokenizer
 from maxdata.data.tokenizers.export import transformers_files
 from maxdata.storage.hub_models import fetch_model_files
 from test_chat_templates import write_files
-from test_tokenizers import LLAMA_SETTINGS, encode, tokenizer_at, write_tokenizer_json
+from test_tokenizers import LLAMA_SETTINGS, encode, tokenizer_at, write_llama3_ranks, write_tokenizer_json
 
 PLAIN = [
     *sentences(10, seed=1),
@@ -132,11 +132,12 @@ def test_a_bad_vocabulary_is_named(trained, files, message):
 
 
 def test_a_tiktoken_file(reference, trained):
-    Path("in").mkdir()
-    tokenizer = tokenizer_at(shutil.copy(trained / "ranks", "in/tokenizer.model"))
-    size = len((trained / "ranks").read_text().splitlines())
+    with pytest.raises(ConfigError, match=r"tiktoken file of \d+ ranks.*only Llama 3's"):
+        tokenizer_at(trained / "ranks")
+    ranks = write_llama3_ranks("in/tokenizer.model", (trained / "ranks").read_text().splitlines())
+    tokenizer, size = tokenizer_at(ranks), 128_000
     assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (size, size + 1, size + 256)
-    expected = [[size, *ids, size + 1] for ids in reference("tokenizing.by_tiktoken", trained / "ranks", TEXTS) if ids]
+    expected = [[size, *ids, size + 1] for ids in reference("tokenizing.by_tiktoken", ranks, TEXTS) if ids]
     assert read_documents(write_jsonl("a.jsonl", filter(None, TEXTS)), "tokenizer_path=in") == expected
     header = tokenizer.encode_prompt("<|start_header_id|><|end_header_id|><|eot_id|><|reserved_special_token_247|>")
     assert (header - size).tolist() == [6, 7, 9, 255]

@@ -1,3 +1,4 @@
+import base64
 import functools
 import http.server
 import json
@@ -21,6 +22,16 @@ from maxdata.data.tokenizers import load_tokenizer
 LLAMA_SETTINGS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "split_digits": True}
 MERGED = ["r", "i", "<", "s", "ri", "<s"]
 TEXTS = [*sentences(30, seed=1), "<s> and </s> and <unk> and <0x41>", "  two  spaces ", "▁\t\0"]
+
+
+def write_llama3_ranks(path, first_lines=None):
+    """A tiktoken file, filled up to the size of Llama 3's with pieces that no text has."""
+    lines = first_lines or [f"{base64.b64encode(bytes([byte])).decode()} {byte}" for byte in range(256)]
+    unused = (base64.b64encode(b"\xff\xff" + rank.to_bytes(3)).decode() for rank in range(128_000))
+    Path(path).parent.mkdir(exist_ok=True)
+    filling = (f"{piece} {rank}" for rank, piece in enumerate(unused) if rank >= len(lines))
+    Path(path).write_text("\n".join([*lines, *filling]) + "\n")
+    return Path(path)
 
 
 def tokenizer_at(path):

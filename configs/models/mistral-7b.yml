@@ -1,3 +1,4 @@
+# Version 0.2. Version 0.1 has sliding_window_size: 4096 and rope_max_timescale: 10_000.
 base_emb_dim: 4096
 base_num_query_heads: 32
 base_num_kv_heads: 8

@@ -115,8 +115,10 @@ def _what_stops(census: Census, config: DataConfig) -> str | None:
     seen = census.counts.seen
     if census.first_fault and (why := faults.excess(seen, len(census.source.files), config)):
         return f"{census.first_fault}\n{why}"
+    if why := faults.explain_long_chats(census.source.settings.files, seen, census.counts.longest_chat, config):
+        return why
     has_read_all = census.bytes_read + 1 > sum(file.size for file in census.source.files)
-    if has_read_all and not seen["rows"]:
+    if has_read_all and faults.has_no_target(seen):
         return "\n".join(
             filter(None, [census.first_fault, faults.explain_emptiness(census.source.settings, seen, config)])
         )

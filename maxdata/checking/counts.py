@@ -14,9 +14,10 @@ from maxdata.checking.guessing import excerpts, guessing
 from maxdata.config import DataConfig
 from maxdata.data.blocks import UNTRAINED, Block, Fault
 from maxdata.data.chunks import Chunk
-from maxdata.data.extraction import NOT_IN_PLACE, Chat
+from maxdata.data.documents.ids import NOT_IN_PLACE
+from maxdata.data.extraction import Chat
 from maxdata.data.formats import IdsInPlace
-from maxdata.data.packing import plan_rows, tally_with_cuts
+from maxdata.data.packing import longest_chat, plan_rows, tally_with_cuts
 from maxdata.data.recipe import Recipe, repaired
 from maxdata.data.tokenizers import Tokenizer
 from maxdata.data.tokenizers.descriptions import vocabulary_of
@@ -35,6 +36,7 @@ class Counts:
     # For each document, a hash of its record and one of its ids. Either stands in where the other is unknown.
     fingerprints: list[np.ndarray] = dataclasses.field(default_factory=list)
     highest_id: int = 0
+    longest_chat: int = 0
 
     def add(self, other: "Counts", weight: float = 1) -> None:
         self.tally.update({name: count * weight for name, count in other.tally.items()})  # type: ignore[misc]
@@ -42,6 +44,7 @@ class Counts:
         self.seen.update(other.seen)
         self.fingerprints += other.fingerprints
         self.highest_id = max(self.highest_id, other.highest_id)
+        self.longest_chat = max(self.longest_chat, other.longest_chat)
 
     def all_fingerprints(self) -> np.ndarray:
         return np.concatenate([np.empty((0, 2), np.uint64), *self.fingerprints])
@@ -79,7 +82,9 @@ class ChunkCounter:
         lengths, length = block.document_tokens, self.config.max_target_length
         plan = plan_rows(lengths, np.arange(len(lengths)), self.config, block.first_targets)
         kept = np.bincount(plan.pieces[:, 0], plan.pieces[:, 2], len(lengths)).astype(int)
-        counts = Counts(tally_with_cuts(block, self.config), Counter(lengths.tolist()))
+        counts = Counts(
+            tally_with_cuts(block, self.config), Counter(lengths.tolist()), longest_chat=longest_chat(block)
+        )
         rows: float = plan.rows
         if rows and self.config.packing and self.block_share < 1:
             # A block's last row is part empty, whatever its size.
@@ -99,14 +104,16 @@ class ChunkCounter:
     def _look_at_documents(self, chunk: Chunk, block: Block, kept: np.ndarray, counts: Counts) -> None:
         contents = {(file, record): content for file, record, content in chunk.items}
         tally, bos_text, guesses = counts.tally, self.recipe.before and self.marks.bos_text, self._guesses
-        texts, fingerprints = [], []
+        texts, fingerprints, met = [], [], set()
         for document, (file, record) in enumerate(block.places().tolist()):
             content, hashes = contents[file, record], []
-            if isinstance(content, str | Chat):
+            if isinstance(content, str | Chat) and (file, record) not in met:  # A chat may give several documents.
+                met.add((file, record))
                 whole = repaired(content if isinstance(content, str) else content.text, Counter())
                 texts.append(whole if isinstance(content, str) else _what_is_said(whole))
                 hashes.append(_hash(whole.encode()))
-                tally["doubled_bos"] += bool(bos_text and whole.startswith(bos_text))
+                is_told_apart = self.recipe.special and isinstance(content, str) and self.recipe.special.frame(whole)
+                tally["doubled_bos"] += bool(bos_text and whole.startswith(bos_text) and not is_told_apart)
             if not (guesses and isinstance(content, str)):
                 marked = block.read(document, 0, block.document_tokens.item(document) - 1).astype(np.int32)
                 ids = marked & ~UNTRAINED
@@ -124,7 +131,11 @@ class ChunkCounter:
 def _build(chunk: Chunk, recipe: Recipe) -> Block:
     """Ids are copied into the block, so that they are not fetched from the corpus a second time."""
     items = [
-        (file, record, IdsInPlace(content.ids, NOT_IN_PLACE) if isinstance(content, IdsInPlace) else content)
+        (
+            file,
+            record,
+            dataclasses.replace(content, offset=NOT_IN_PLACE) if isinstance(content, IdsInPlace) else content,
+        )
         for file, record, content in chunk.items
     ]
     content = recipe.build(dataclasses.replace(chunk, items=items), is_remote=False)

@@ -13,6 +13,7 @@ from maxdata.checking.counts import Marks
 from maxdata.checking.hardware import mesh_sizes, model_size
 from maxdata.checking.plan import Plan, make_plan
 from maxdata.config import Config
+from maxdata.data.chat.row_length import fitted
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.faults import damaged_files
 from maxdata.errors import ConfigError, DataError, is_outage
@@ -33,16 +34,19 @@ def check(
     sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
     tokenizer = next(filter(None, map(Corpus.known_tokenizer, corpora)), None)
     marks = Marks.of(tokenizer) if tokenizer else Marks()
-    censuses = [
-        take_census(
-            corpus,
-            source,
-            marks,
-            sample_bytes and sample_bytes / math.sqrt(len(sources)),
-            lambda share: advance(share / len(sources)),
-        )
-        for corpus, source in sources
-    ]
+
+    def take_censuses() -> list[Census]:
+        budget, length = sample_bytes and sample_bytes / math.sqrt(len(sources) or 1), config.data.max_target_length
+        return [
+            take_census(corpus.with_length(length), source, marks, budget, lambda share: advance(share / len(sources)))
+            for corpus, source in sources
+        ]
+
+    censuses = take_censuses()
+    used = (census for census in censuses if census.role == "train" or config.evaluation.eval_interval > 0)
+    config = fitted(config, (census.counts.longest_chat for census in used))
+    if config.data.max_target_length != plan.config.data.max_target_length:
+        plan, censuses = make_plan(config, devices), take_censuses()
     training = [census for census in censuses if census.role == "train"]
 
     names = [source.settings.name for source in plan.corpus.sources] if plan.corpus else []
@@ -50,7 +54,11 @@ def check(
     steps, rows = plan.length([epoch_rows.get(name) for name in names])
     findings["run"] = _of_run(plan, mesh, steps, all(census.is_exact for census in training))
     if plan.corpus:
-        if any(census.counts.seen["examples"] for census in training) and plan.corpus.cookbook.chat_template.is_default:
+        if (
+            any(census.counts.seen["examples"] for census in training)
+            and plan.corpus.cookbook.chat_template.is_default
+            and not config.data.chat_template
+        ):
             logger.warning("The tokenizer has no chat template, so chats get the default one. See chat_template.")
         _warn(findings, None, hazards.of_model(plan.corpus, config))
     for census in censuses:

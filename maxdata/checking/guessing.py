@@ -5,7 +5,6 @@ Reading is many times faster than tokenizing, so a sample can count far more doc
 
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _EXCERPT_CHARACTERS = 2048
 def guessing(recipe: Recipe, share: float) -> Recipe:
     """It tokenizes about `share` of the texts. Chats are rendered as ever."""
     assert recipe.tokenizer
-    return dataclasses.replace(recipe, tokenizer=cast(Tokenizer, _GuessingTokenizer(recipe.tokenizer, share)))
+    return dataclasses.replace(recipe, encoder=_GuessingTokenizer(recipe.tokenizer, share).encode)
 
 
 def excerpts(texts: Sequence[str], sizes: np.ndarray, count: int) -> list[str]:

@@ -10,8 +10,7 @@ from maxdata.config import Config
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.faults import damaged_files
-from maxdata.data.tokenizers import load_tokenizer
-from maxdata.data.tokenizers.descriptions import vocabulary_of
+from maxdata.data.tokenizers import moved_tokens, published_tokenizer
 from maxdata.errors import ConfigError
 from maxdata.storage import join
 
@@ -80,11 +79,9 @@ def of_model(corpus: Corpus, config: Config) -> Iterator[Hazard]:
     if (config.model.vocab_size or 0) > _PADDED_VOCABULARY * tokenizer.vocab_size + _PADDED_IDS:
         found = f"The model has vocab_size={config.model.vocab_size}, but {name} has only {tokenizer.vocab_size:,} ids"
         yield "tokenizer_unsuited_to_model", f"{found}. Set tokenizer_path to the model's tokenizer."
-    elif model and model != name:
-        with contextlib.suppress(ConfigError):  # The model may come without one.
-            own = load_tokenizer(config.data.model_copy(update={"tokenizer_path": model}))
-            theirs, ours = vocabulary_of(own.describe()), vocabulary_of(tokenizer.describe())
-            if moved := sum(ours.get(token) != id for token, id in theirs.items()):
+    elif own := published_tokenizer(config.data):
+        with contextlib.suppress(ConfigError):  # Not every SentencePiece model can list its ids so.
+            if moved := moved_tokens(own, tokenizer):
                 found = f"{name} lacks {moved:,} tokens of {model}, or gives them other ids"
                 yield "tokenizer_unsuited_to_model", f"{found}. Leave tokenizer_path out to use the model's own."
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from maxdata.checking.hardware import Devices, check_weights_exist, planned_devices
 from maxdata.config import Config
 from maxdata.config.batch_size import whole_rows
-from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.mixture import StagedMixture
 from maxdata.training.origin import Origin, check_branch, default_steps, plan_history
@@ -52,8 +52,7 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
     origin = Origin.find(config, resumed)
     corpus, revisions = None, origin.revisions()
     if config.data.dataset_type != "synthetic":
-        recorded = manifest.files() if (manifest := origin.manifest()) else []
-        corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
+        config, corpus = origin.open_data(config, revisions)
     config, saved = origin.read(config, corpus)
     if not saved and not origin.weights:
         check_weights_exist(config.model.load_hf_model)

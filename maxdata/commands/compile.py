@@ -11,7 +11,6 @@ from typing import Any
 from maxdata.commands.arguments import add_config_arguments, path_and_overrides
 from maxdata.config import load_config
 from maxdata.config.checks import check_length
-from maxdata.distributed.topologies import find_topology
 from maxdata.errors import ConfigError
 
 STDOUT_IS_DATA = True
@@ -25,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(*path_and_overrides(arguments), needs_data=False)
     check_length(config)
+    from maxdata.distributed.topologies import find_topology
+
     find_topology(config.mesh)
     from maxdata.training.sizing import size_step
 

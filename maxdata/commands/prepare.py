@@ -9,6 +9,7 @@ import sys
 import time
 
 from maxdata.commands.arguments import add_config_arguments, config_from
+from maxdata.errors import ConfigError
 from maxdata.log import logger
 
 _LOG_PERIOD_SECONDS = 30
@@ -27,14 +28,22 @@ def run(arguments: argparse.Namespace) -> int:
     from maxdata.data.accounting import describe_cuts
     from maxdata.data.corpus import open_corpus
     from maxdata.data.faults import damaged_files
+    from maxdata.data.plugins import is_pure
     from maxdata.data.preparation import Preparation
     from maxdata.training.replay import follow_run
     from maxdata.training.run_folder import RunFolder
 
-    corpora = [follow_run(config)[0]]
+    corpus, history = follow_run(config, fits_rows=False)
+    for source in corpus.sources:
+        if not history and not is_pure(source.settings.transform):
+            raise ConfigError(
+                f"The transform {source.settings.transform} may read more than its records, so each run builds its "
+                "own blocks with it.\nIf it does not, register it with @maxdata.register_transform(is_pure=True)."
+            )
+    corpora = [corpus.with_length(corpus.config.longest_row or corpus.config.max_target_length)]
     if config.evaluation.eval_interval > 0:
         revisions = RunFolder(config.run.directory).read_revisions()
-        corpora.append(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpora[0]))
+        corpora.append(open_corpus(corpora[0].config, "eval", config.run.base_output_directory, revisions, corpora[0]))
     preparation = Preparation(corpora, *arguments.shard)
     built = found = size = tokens = 0
     columns = progress.BarColumn(), progress.DownloadColumn(), "{task.description}", progress.TimeRemainingColumn()

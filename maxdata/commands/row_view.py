@@ -10,6 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from maxdata.data.tokenizers.descriptions import any_of
 from maxdata.data.tokenizers.token_bytes import Spellings
 from maxdata.log import printable
 from maxdata.training.replay import TracedPiece, TracedRow
@@ -64,7 +65,7 @@ class _Console(Console):
 
 class RowView:
     def __init__(self, spellings: Spellings | None) -> None:
-        self._spellings = spellings
+        self._spellings, self._special = spellings, any_of(spellings.marks.values() if spellings else ())
         self._console = _Console(highlight=False, markup=False, emoji=False)
         self._trained, self._untrained, self._newline = "|:$" if self._console.options.ascii_only else "│┊↵"
 
@@ -101,6 +102,7 @@ class RowView:
         extent = f"tokens {first:,} to {first + len(piece.tokens) - 1:,} of " if len(piece.tokens) < total else ""
         self._line(f"{_one_line(file)}:{record}  ({extent}{total:,}{'' if extent else ' tokens'})", "cyan")
         tokens = [piece.tokens[0]._replace(is_trained=piece.tokens[1].is_trained), *piece.tokens[1:]]
+        tokens, quoted = self._with_quotes_escaped(tokens)
         for is_trained, run in itertools.groupby(tokens, key=lambda token: token.is_trained):
             text = Text(style="" if is_trained else "dim")
             for token in run:
@@ -116,6 +118,21 @@ class RowView:
             margin = Text(f"{self._trained if is_trained else self._untrained} ", "green" if is_trained else "dim")
             lines = text.wrap(self._console, max(self._console.width - 2, 8), overflow="fold")
             self._console.print(Text("\n").join(Text.assemble(margin, line) for line in lines), soft_wrap=True)
+        if quoted:
+            self._line(
+                f"a backslash marks what is ordinary text here, and no special token: {_one_line(quoted)}", "dim"
+            )
+
+    def _with_quotes_escaped(self, tokens: list[Token]) -> tuple[list[Token], str]:
+        """Colour tells a special token from text that spells it, but not in a pipe. Also gives those that are spelt."""
+        texts = [token.text if token.is_text else "\0" for token in tokens]
+        ends, tokens = np.cumsum(list(map(len, texts))), list(tokens)
+        found = list(self._special.finditer("".join(texts)))
+        for match in reversed(found):
+            at = int(np.searchsorted(ends, match.start(), "right"))
+            text, place = tokens[at].text, match.start() - ends[at] + len(texts[at])
+            tokens[at] = tokens[at]._replace(text=f"{text[:place]}\\{text[place:]}")
+        return tokens, ", ".join(dict.fromkeys(match[0] for match in found))
 
     def _line(self, text: str, style: str) -> None:
         self._console.print(Text(text, style), soft_wrap=True)

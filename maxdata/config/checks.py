@@ -42,6 +42,8 @@ def check_length(config: Config) -> None:
             f"max_target_length={length}, but the model has only {positions} learned positions.\n"
             f"Set max_target_length={positions} or less."
         )
+    if length > (config.data.published_context or length):
+        logger.warning(f"max_target_length={length} is beyond the model's context of {config.data.published_context}.")
 
 
 def _check_mixture(data: DataConfig) -> None:

@@ -166,6 +166,8 @@ def _settings(family: Family, document: Json) -> Json:
         settings["sliding_window_size"] = _qwen_window(document)
     elif len(set(document.get("layer_types") or ())) > 1:
         raise _Lacking("layer_types of several kinds")
+    elif "full_attention" in (document.get("layer_types") or ()):
+        settings["sliding_window_size"] = 0
     return (
         settings
         | _rope_settings(document)

@@ -15,6 +15,7 @@ from maxdata.config.layers import Setting, Settings, add_secrets, read_layers, s
 from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
 from maxdata.config.model_files import with_model
 from maxdata.config.paths import resolve_paths
+from maxdata.config.row_length import published_sizes, row_length
 from maxdata.config.schema import KEYS, SECTIONS, Config, ModelConfig
 from maxdata.config.values import canonical, for_type
 from maxdata.errors import ConfigError
@@ -47,6 +48,8 @@ def to_yaml(config: Config) -> str:
     values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
     if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
         del values["tokenizer_path"]
+    if config.model.load_hf_model and not config.model.override_model_config:
+        del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -74,6 +77,8 @@ def _validate(settings: Settings, trains: bool) -> Config:
     configure(Access(secrets=secrets))
     values |= _overruled_source_keys(values, settings)
     values |= resolve_paths(values, lambda key: settings[key].folder if key in settings else Path.cwd())
+    values |= published_sizes(values)
+    values |= row_length(values, settings)
 
     sections: dict[str, Any] = {}
     for name, section in SECTIONS.items():

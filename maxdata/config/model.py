@@ -129,6 +129,7 @@ class ModelConfig(Architecture):
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
 
     gpu_shared_memory: int = Field(232_448, exclude=True)  # Not a key: the bytes that the GPU gives a kernel's tiles.
+    new_token_ids: tuple[int, int] | None = None  # Not a key: the range of embedding rows that LoRA trains too.
 
     @property
     def logit_scale(self) -> float:
@@ -141,7 +142,8 @@ class ModelConfig(Architecture):
     def adaptation(self) -> dict[str, Any]:
         """Equal for two configs if they have the same adapters."""
         alpha, modules = self.lora_rank and self.lora_scale * self.lora_rank, list(self.adapted_modules())
-        return {"lora_rank": self.lora_rank, "lora_alpha": alpha, "lora_target_modules": modules}
+        adapters = {"lora_rank": self.lora_rank, "lora_alpha": alpha, "lora_target_modules": modules}
+        return adapters | {"new_token_ids": self.new_token_ids if self.lora_rank else None}
 
     def linear_modules(self) -> dict[str, tuple[Matrix, ...]]:
         """A layer's matrices, by their names in Transformers. Those of one module lie side by side there."""

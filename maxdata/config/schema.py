@@ -6,7 +6,7 @@ Users write flat keys. Each section takes those that it declares, so two section
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -41,6 +41,7 @@ from maxdata.storage import Access, Location, locate
 
 BYTE_TOKENIZER = "bytes"
 DEFAULT_STEPS = 300
+ORDER_VERSION = 2  # Of the row order that a new run gets. docs/storage.md has the differences.
 MESH_AXES = ("data", "fsdp", "context", "tensor")
 BATCH_AXES = ("data", "fsdp")  # Devices along the other axes hold the same rows.
 
@@ -89,7 +90,7 @@ class CheckpointConfig(Section):
 
 
 class _Rows(Vocabulary):
-    max_target_length: Count = key("(Input, target) pairs in a row.")
+    max_target_length: Count = key("(Input, target) pairs in a row. `auto` fits rows to the longest chat.")
 
 
 class MeshConfig(Section):
@@ -163,6 +164,7 @@ class DataConfig(_Rows):
     document_separator_id: TokenId | None = key("In records of ids, a document ends after each such id.", None)
     token_dtype: TokenType = key("The type of ids that are stored as raw bytes.", "int64")
     record_transform: str = key("The name of a registered function that each record goes through.", "")
+    eval_record_transform: str = key("One for evaluation files. Unset: `record_transform`, but it drops nothing.", "")
     plugins: tuple[str, ...] = key("Python files of yours to run first, which register formats and transforms.", ())
     train_data_columns: Columns = key("The field to train on. Several are joined, text by a newline.", ("text",))
     eval_data_columns: Columns | None = key("The same for evaluation. Unset: as in training.", None)
@@ -170,13 +172,20 @@ class DataConfig(_Rows):
     tokenize_eval_data: bool | None = key("The same for evaluation. Unset: as in training.", None)
     tokenizer_path: str = key("A SentencePiece file, `tokenizer.json`, folder or hub name; or `bytes`.")
     hf_access_token: str = key("For a gated tokenizer or dataset. Unset: `$HF_TOKEN`. Never saved.", "", repr=False)
-    add_bos: bool = key("Start each text with BOS.", True)
+    new_tokens: tuple[Annotated[str, Field(min_length=1)], ...] = key(
+        "Special tokens to add to the tokenizer and the model, such as `[<plan>,</plan>]`.", ()
+    )
+    add_bos: bool | None = key("Start each text with BOS. Unset: yes, unless a published model has none.", None)
     add_eos: bool = key("End each text with EOS.", True)
-    special_tokens_in_text: bool = key("Read text such as `</s>` in your data as that special token.", False)
+    special_tokens_in_text: bool | None = key(
+        "Read text such as `</s>` as that special token. Unset: only in text that has a template applied.", None
+    )
     use_sft: bool = key("Recognise chats and instructions by their fields, and render them as chats.", False)
     sft_train_on_completion_only: bool = key("Of a chat, train only on the assistant's turns.", False)
-    sft_long_examples: Literal["truncate", "skip"] = key("What becomes of a chat longer than a row.", "truncate")
-    chat_template: str = key("A Jinja chat template. Unset: the tokenizer's, else a plain one.", "")
+    sft_long_examples: Literal["truncate", "skip"] | None = key(
+        "What becomes of a chat longer than a row. Unset: it stops the run.", None
+    )
+    chat_template: str = key("A Jinja chat template, or `default` for ours. Unset: the tokenizer's, else ours.", "")
     chat_template_path: str = key("A file that holds one, as Jinja or under `chat_template` in JSON.", "")
     packing: bool = key("Put several pieces in a row.", True)
     grain_packing_type: Literal["best_fit", "concat_then_split"] = key("How rows are filled.", "best_fit")
@@ -201,6 +210,14 @@ class DataConfig(_Rows):
     train_sources: tuple[SourceConfig, ...] = ()
     eval_sources: tuple[SourceConfig, ...] = ()
     secrets: tuple[tuple[str, str], ...] = Field((), repr=False)  # Taken out of addresses.
+    load_hf_model: str = ""
+    published_vocab_size: int | None = None  # The rows that its embedding is stored with.
+    published_context: int | None = None
+    longest_row: int | None = None  # While max_target_length is open: how far it may grow to fit the chats.
+
+    # Not keys either: a run fixes these at its first launch.
+    order_version: int = ORDER_VERSION
+    cache_scope: str = ""  # The blocks that a transform has made serve only those who know this.
 
     @property
     def access(self) -> Access:
@@ -209,6 +226,10 @@ class DataConfig(_Rows):
     @property
     def holds_out(self) -> bool:
         return any(self.held_out_fraction or source.held_out_fraction for source in self.train_sources)
+
+    @property
+    def stops_at_long_chats(self) -> bool:
+        return not self.sft_long_examples and not self.use_truncation
 
     @property
     def skipped_steps(self) -> list[range]:
@@ -300,6 +321,14 @@ class Config:
         update = {"vocab_size": vocab_size}
         shared = {name: getattr(self, name).model_copy(update=update) for name in ("data", "batch", "model")}
         return dataclasses.replace(self, **shared)
+
+    def with_data(self, **update: Any) -> "Config":
+        data = self.data.model_copy(update=update)
+        batch = self.batch.model_copy(update={"max_target_length": data.max_target_length})
+        return dataclasses.replace(self, data=data, batch=batch)
+
+    def with_length(self, length: int) -> "Config":
+        return self.with_data(max_target_length=length, longest_row=None)
 
     def with_model(self, **update: Any) -> "Config":
         return dataclasses.replace(self, model=self.model.model_copy(update=update))

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
@@ -26,17 +28,24 @@ def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[S
 
 def read_mixture_file(key: str, path: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:
     try:
-        entries = json.loads(locate(path).read_bytes())
+        entries = json.loads(locate(path).read_bytes(), object_pairs_hook=_without_repeats)
         sources = tuple(
             SourceConfig(name, resolve(keep_secrets(entry["path"])), float(entry["weight"]))
             for name, entry in entries.items()
         )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(
             f"{key}: cannot read {path} ({type(error).__name__}: {error}).\n"
             'It must hold {"name": {"path": "glob", "weight": 1.0}, ...}.'
         ) from None
     return _checked(key, sources)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it has the name {name!r} twice")
+    return dict(pairs)
 
 
 def format_sources(sources: tuple[SourceConfig, ...]) -> str:
@@ -66,10 +75,11 @@ def _short_names(paths: list[str]) -> list[str]:
 
 
 def _checked(key: str, sources: tuple[SourceConfig, ...]) -> tuple[SourceConfig, ...]:
-    for index, source in enumerate(sources):
+    counts = Counter(source.files for source in sources)
+    for source in sources:
         if not math.isfinite(source.weight) or source.weight < 0:
             raise ConfigError(f"{key}: {source.files} has weight {source.weight}. A weight must be 0 or more.")
-        if source.files in [other.files for other in sources[:index]]:
+        if counts[source.files] > 1:
             raise ConfigError(f"{key} names {source.files} twice. Name it once, with the sum of the weights.")
     if not any(source.weight for source in sources):
         raise ConfigError(f"{key}: no source has a weight above 0.")

@@ -22,7 +22,7 @@ _MEANINGS = {
     **dict.fromkeys(("false", "f", "no", "n", "off"), False),
     **dict.fromkeys((*_NOTHING, "{}")),
 }
-_MAX_VALUES = 100_000  # Aliases can make a small file expand without end.
+_MAX_VALUES, _MAX_CHARACTERS = 100_000, 2**23  # Aliases can make a small file expand without end.
 
 
 def read_yaml(path: Location) -> list[tuple[str, Raw, int]]:
@@ -32,14 +32,9 @@ def read_yaml(path: Location) -> list[tuple[str, Raw, int]]:
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
         documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value != ""]
-        if len(documents) > 1 or not all(isinstance(node, yaml.MappingNode) for node in documents):
-            raise ConfigError(f"{path} must hold one set of `key: value` lines.")
-        budget = iter(range(_MAX_VALUES))
-        return [
-            (str(_plain(name, budget)), _plain(value, budget), name.start_mark.line + 1)
-            for document in documents
-            for name, value in document.value
-        ]
+        if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
+            raise ConfigError(f"{path} must hold one set of `key: value` lines{'' if documents else ', but is empty'}.")
+        return _Expander(str(path)).entries(documents[0], is_top=True)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -48,17 +43,53 @@ def read_yaml(path: Location) -> list[tuple[str, Raw, int]]:
         told = re.sub(r'"<unicode string>", |:\n    .*\n +\^', "", str(error))
         raise ConfigError(f"{path} is not valid YAML: {' '.join(told.split())}.") from None
     except RecursionError:
-        raise ConfigError(f"{path} nests or repeats its values too deeply.") from None
+        raise ConfigError(f"{path} nests its values too deeply.") from None
 
 
-def _plain(node: yaml.Node, budget: typing.Iterator[int]) -> Raw:
-    if next(budget, None) is None:
-        raise RecursionError
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, budget) for item in node.value]
-    if isinstance(node, yaml.MappingNode):
-        return {str(_plain(name, budget)): _plain(value, budget) for name, value in node.value}
-    return str(node.value)
+class _Expander:
+    """Turns YAML's nodes into text, lists and dictionaries, with aliases and `<<` merges written out."""
+
+    def __init__(self, origin: str) -> None:
+        self._origin, self._values, self._characters = origin, 0, 0
+
+    def value(self, node: yaml.Node) -> Raw:
+        self._count(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {name: value for name, value, _ in self.entries(node)}
+        return str(node.value)
+
+    def entries(self, node: yaml.Node, is_top: bool = False) -> list[tuple[str, Raw, int]]:
+        """Only a plain value at the top may come twice. Elsewhere, the first would be lost without a trace."""
+        own: list[tuple[str, Raw, int]] = []
+        merged: dict[str, tuple[str, Raw, int]] = {}
+        lines: dict[str, int] = {}
+        for name_node, value_node in node.value:
+            name, value, line = str(self.value(name_node)), self.value(value_node), name_node.start_mark.line + 1
+            if name == "<<":
+                for other in reversed(value if isinstance(value, list) else [value]):
+                    if not isinstance(other, dict):
+                        raise ConfigError(f"{self._origin}, line {line}: << must name a set of `key: value` lines.")
+                    merged |= {key: (key, item, line) for key, item in other.items()}
+                continue
+            if name in lines and not (is_top and isinstance(value, str)):
+                raise ConfigError(
+                    f"{self._origin}, line {line}: {name[:80]} was given on line {lines[name]} already.\n"
+                    "Keep one of them. If this is another entry of a list, start it with `- `."
+                )
+            lines[name] = line
+            own.append((name, value, line))
+        return [entry for name, entry in merged.items() if name not in lines] + own
+
+    def _count(self, node: yaml.Node) -> None:
+        self._values += 1
+        self._characters += len(node.value)
+        if self._values > _MAX_VALUES or self._characters > _MAX_CHARACTERS:
+            raise ConfigError(
+                f"{self._origin} repeats its values too often: with its aliases written out, it has over "
+                f"{_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters."
+            )
 
 
 def unquoted(text: str) -> str:
@@ -83,7 +114,8 @@ def for_type(raw: Raw, annotation: Any) -> Any:
 
 def _as_list(text: str) -> Any:
     try:
-        return yaml.load(text, yaml.BaseLoader) if text.startswith("[") else [text]
+        node = yaml.compose(text, yaml.BaseLoader) if text.startswith("[") else None
+        return _Expander(text[:40]).value(node) if node else [text]
     except (yaml.YAMLError, RecursionError):
         return text
 

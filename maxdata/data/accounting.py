@@ -51,6 +51,7 @@ def take_account(corpus: Corpus, position: Position, trained: Trained | None = N
                 "damaged_files": damaged_files(tally),
                 "held_out_documents": tally["other_side"] if corpus.role == "train" else 0,
                 "truncated_tokens": tally["truncated_tokens"],
+                "unwanted_documents": tally["unwanted_documents"],
                 "repaired_records": tally["repaired_records"],
             }
             if corpus.config.use_sft:
@@ -68,6 +69,7 @@ def describe_cuts(counts: Mapping[str, Any]) -> list[str]:
     """From an account or a tally: the chats, and what did not fit a row."""
     facts = {
         "examples": "chat examples",
+        "unwanted_documents": "documents marked as not to be trained",
         "truncated_examples": "examples truncated to max_target_length",
         "skipped_examples": "examples skipped (too long for max_target_length)",
         "truncated_tokens": "tokens cut off" + ("" if counts.get("truncated_examples") else " by use_truncation"),

@@ -5,7 +5,7 @@ they stay in the corpus. The prelude's CRC-32 covers all between itself and the 
 and pages overlap by a token, as pieces do. They are checked as they are read, so a host touches little more than its
 own rows.
 
-The top bit of a chat's token says that it is no target. The first always has it, and a text's never do.
+The top bit of a token says that it is no target.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from zlib_ng.zlib_ng import crc32  # The same sums as zlib's, several times as f
 from maxdata.storage import Location, RemotePath, read_ranges
 from maxdata.storage.clients import CONNECTIONS
 
-VERSION = 2  # Raise it when the same files and settings would give other bytes.
+VERSION = 3  # Raise it when the same files and settings would give other bytes.
 UNTRAINED = np.int32(-(2**31))
 
 _PRELUDE = struct.Struct("<8sIIII")  # magic, CRC-32, header bytes, index bytes, pages
@@ -56,7 +56,9 @@ class Document(NamedTuple):
     tokens: np.ndarray
     file: int
     record: int
-    offset: int  # In bytes, if the tokens lie in the file just so. Otherwise negative.
+    offset: int = -1  # In bytes, if the tokens lie in the file just so.
+    first_target: int = 0  # Only a chat has one.
+    unwanted: np.ndarray | None = None  # The record's own marks. Neither the checksum nor the packing knows of them.
 
 
 def encode_block(
@@ -64,20 +66,24 @@ def encode_block(
 ) -> bytes:
     runs = [document.tokens for document in documents]
     tokens = np.concatenate([np.empty(0, np.int32), *runs], dtype="<i4", casting="unsafe")
-    index = np.array([(len(run), *place) for run, *place in documents], "<i8").reshape(-1, 4).T.copy()
+    index = np.array([(len(document.tokens), *document[1:4]) for document in documents], "<i8").reshape(-1, 4).T.copy()
     lengths, files, _, offsets = index
     is_in_place = len({run.dtype for run in runs}) == 1 and offsets.min() >= 0 and not files.any()
     is_in_place = bool(is_in_place and not (offsets % runs[0].itemsize).any())
-    is_narrow = not tally["examples"] and tokens.max(initial=0) < 2**16
+    # Of the documents, not of this layout: ledgers keep it for longer than the cache lives.
+    checksum = crc32(tokens.data, crc32(lengths.astype("<u4").tobytes()))
+    for document, stop in zip(documents, np.cumsum(lengths).tolist(), strict=True):
+        if document.unwanted is not None:
+            tokens[stop - len(document.tokens) : stop][document.unwanted] |= UNTRAINED
+    has_masks = bool(tokens.min(initial=0) < 0)
+    is_narrow = not has_masks and tokens.max(initial=0) < 2**16
     stored = tokens.astype(runs[0].dtype if is_in_place else "<u2" if is_narrow else "<u4")
-    index[3] = offsets // stored.itemsize if is_in_place else 0
-    if tally["examples"]:
-        index[3] = [np.argmax(run >= 0) for run in runs]
+    index[3] = offsets // stored.itemsize if is_in_place else [document.first_target for document in documents]
     page_tokens = _REMOTE_PAGE_TOKENS if is_remote else _PAGE_TOKENS
     header = {
         "dtype": stored.dtype.str,
-        # Of the documents, not of this layout: ledgers keep it for longer than the cache lives.
-        "checksum": crc32(tokens.data, crc32(lengths.astype("<u4").tobytes())),
+        "checksum": checksum,
+        "has_masks": has_masks,
         "tally": tally,
         "faults": list(map(dataclasses.asdict, faults)),
         "is_last": is_last,
@@ -172,6 +178,7 @@ class Block:
         self.checksum: int = header["checksum"]
         self.tally: Counter[str] = Counter(header["tally"])
         self.faults = [Fault(**fault) for fault in header["faults"]]
+        self.has_masks: bool = header["has_masks"]
         self.is_last: bool = header["is_last"]
         self._dtype, self._is_in_place = np.dtype(header["dtype"]), header["is_in_place"]
         self._page_tokens: int = header["page_tokens"]

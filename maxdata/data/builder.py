@@ -16,11 +16,12 @@ from maxdata.data import blocks
 from maxdata.data.blocks import Block, DamagedBlock, Fault
 from maxdata.data.cache_size import Cap
 from maxdata.data.chunks import Chunk, read_chunks
+from maxdata.data.files.privacy import readers_of
 from maxdata.data.formats import DamagedFile
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Split, name_files
 from maxdata.errors import DataError
-from maxdata.storage import Location, is_url, locate, publish
+from maxdata.storage import Location, Readers, is_url, locate, publish
 
 _MOST_IDLE_CURSORS = 64
 
@@ -39,7 +40,7 @@ class Order:
     def of(cls, recipe: Recipe, split: Split, is_streamed: bool, config: DataConfig) -> "Order":
         chunk_bytes = config.data_split_bytes if is_streamed else None
         parts = [(part.path, part.index, part.count, file.size, file.stamp, file.format) for file, part in split]
-        identity = [blocks.VERSION, recipe.extractor.role, recipe.identity(), recipe.code_digest, parts, chunk_bytes]
+        identity = [blocks.VERSION, recipe.extractor.role, recipe.identity(), recipe.cache_key, parts, chunk_bytes]
         key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         return cls(recipe, split, locate(config.data_cache_dir) / "blocks" / key[:2] / key[2:34], chunk_bytes)
 
@@ -90,7 +91,13 @@ class Order:
         cap.make_room(len(content))
         # Not durable: checksums catch what a power cut leaves.
         # On NFS, replacing another builder's copy would pull it from under those who have mapped it.
-        publish(self.path, content, durable=False, overwrite=overwrite)
+        publish(self.path, content, durable=False, overwrite=overwrite, readers=self._readers())
+
+    def _readers(self) -> Readers:
+        try:
+            return readers_of((part.path for _, part in self.split), self.key)
+        except OSError:  # A file has gone since it was read.
+            return Readers(everybody=False)
 
 
 class _Cursor:

@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
+import uuid
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.config.mixture import DEFAULT_KEYS
+from maxdata.config.row_length import SHORTEST_FITTED_ROW
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import blocks, plugins
 from maxdata.data.cookbook import Cookbook
@@ -18,9 +21,10 @@ from maxdata.data.mixture import Stage
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
 from maxdata.data.tokenizers import Tokenizer
+from maxdata.data.windows import is_shuffled_whole
 from maxdata.errors import ConfigError
 from maxdata.log import logger
-from maxdata.storage import Location, access, configure, join, locate
+from maxdata.storage import Location, access, configure, is_url, join, locate
 
 Role = Literal["train", "eval"]
 
@@ -35,6 +39,7 @@ _ORDER_KEYS = (
     "shuffle_window_tokens",
     "data_split_bytes",
 )
+_FIXED_BY_TRAINING = ("order_version", "cache_scope")
 _FEW_STREAMS, _LONG_STREAM_SPLITS = 8, 8
 _HELD_OUT_WINDOW_TOKENS_PER_SPLIT_BYTE = 8  # About 32 splits to a window.
 
@@ -46,6 +51,8 @@ class SourceFiles:
     files: Sequence[File]
     recipe: Recipe
     weights: Sequence[float]  # At the start, and in each of `mixture_stages`.
+    began_with_older_reading: bool = False  # Its run's ledger may hold blocks that would now have other tokens.
+    successor_row: int | None = None  # From this row on, the source has ledgers of the corrected reading.
 
     def splits(self, config: DataConfig) -> Splits:
         return Splits(self.root, self.files, config.data_split_bytes, self.recipe.formats, self.recipe.options)
@@ -59,12 +66,29 @@ class Corpus:
     sources: Sequence[SourceFiles]
     stages: Sequence[Stage]
     ledger_directory: Location | None = None  # A run's own. Without one, ledgers live in the cache.
+    has_fitted_rows: bool = False  # They are not as long as sft.yml's shortest.
 
     def names(self) -> list[str]:
         return [source.settings.name for source in self.sources]
 
     def weights(self) -> list[list[float]]:
         return [list(weights) for weights in zip(*(source.weights for source in self.sources), strict=True)]
+
+    def with_length(self, length: int) -> "Corpus":
+        config = self.config.model_copy(update={"max_target_length": length, "longest_row": None})
+        return dataclasses.replace(self, config=config, has_fitted_rows=length != SHORTEST_FITTED_ROW)
+
+    def in_first_order(self) -> "Corpus":
+        """With the defaults under which a position of that order was taken."""
+        config = self.config
+        update = {"add_bos": config.add_bos is not False, "sft_long_examples": config.sft_long_examples or "truncate"}
+        config = config.model_copy(update=update | {"order_version": 1})
+        cookbook = Cookbook(config, self.role)
+        sources = [
+            dataclasses.replace(each, recipe=cookbook.recipe(each.settings, each.files)) for each in self.sources
+        ]
+        stages = [Stage(stage.row, stage.weights) for stage in self.stages]
+        return dataclasses.replace(self, config=config, cookbook=cookbook, sources=sources, stages=stages)
 
     def known_tokenizer(self) -> Tokenizer | None:
         """Files of ids need none, so theirs may be unnamed or out of reach."""
@@ -97,7 +121,7 @@ class Corpus:
         """Unlike a run's ledger, windows in the cache must not outlive an edit or a change in what is an error."""
         source, config = self.sources[index], self.config
         identity = [
-            [blocks.VERSION, self.role, self.settings_of(source), source.recipe.code_digest],
+            [blocks.VERSION, self.role, self.settings_of(source), source.recipe.cache_key],
             [config.on_bad_record, config.max_bad_record_fraction],
             [
                 source.root,
@@ -140,15 +164,47 @@ def open_corpus(
     listed += [(each.settings, [1.0], each.root, list(each.files)) for each in shared if each.recipe.held_out_fraction]
     # Lists and mixture files hold signed addresses too, and workers read neither.
     config = config.model_copy(update={"secrets": tuple(access.current().secrets.items())})
+    if training:  # A held-out share must be cut as its run cuts it.
+        config = config.model_copy(update={key: getattr(training.config, key) for key in _FIXED_BY_TRAINING})
+    config = config.model_copy(update={"cache_scope": config.cache_scope or uuid.uuid4().hex})
     cookbook = Cookbook(config, role)
     sources = [
         SourceFiles(source, root, files, cookbook.recipe(source, files), weights)
         for source, weights, root, files in listed
     ]
+    if role == "train":
+        _check_held_out_files(sources, config)
     if role == "train" and config.enable_data_shuffling and not config.enable_global_shuffle:
         for source in sources:
             _warn_of_a_local_shuffle(source, config)
     return Corpus(config, role, cookbook, sources, [Stage(0, [source.weights[0] for source in sources])])
+
+
+def _check_held_out_files(sources: Sequence[SourceFiles], config: DataConfig) -> None:
+    """What one source holds out, another must not train on."""
+
+    def paths(source: SourceFiles) -> set[str]:
+        joined = (join(source.root, file.name) for file in source.files)
+        return {path if is_url(path) else os.path.realpath(path) for path in joined}
+
+    def documents(source: SourceFiles) -> dict[str, Any]:
+        return source.recipe.identity() | {"held_out_fraction": 0}
+
+    for holder in (source for source in sources if source.recipe.held_out_fraction):
+        share = holder.recipe.held_out_fraction
+        others = [
+            each for each in sources if each.recipe.held_out_fraction < share or documents(each) != documents(holder)
+        ]
+        held = paths(holder) if others else set()
+        for other in (other for other in others if held & paths(other)):
+            message = (
+                f"Source {other.settings.name} would train on documents that {holder.settings.name} holds out, since "
+                f"both have {min(held & paths(other))}.\nLeave such files out of one of them, or give both "
+                f"held_out_fraction={share} and the same way of reading."
+            )
+            if config.order_version > 1:
+                raise ConfigError(message)
+            logger.warning(message)  # The run has done so already, and its sources cannot change.
 
 
 def _warn_of_a_local_shuffle(source: SourceFiles, config: DataConfig) -> None:
@@ -160,7 +216,8 @@ def _warn_of_a_local_shuffle(source: SourceFiles, config: DataConfig) -> None:
 
     largest = max(source.files, key=stream_bytes)
     is_much = stream_bytes(largest) * _FEW_STREAMS > sum(file.size for file in source.files)
-    if is_much and stream_bytes(largest) > _LONG_STREAM_SPLITS * config.data_split_bytes:
+    is_long = stream_bytes(largest) > _LONG_STREAM_SPLITS * config.data_split_bytes
+    if is_much and is_long and not is_shuffled_whole(source.splits(config), config):
         how = (
             f"has only {largest.most_parts} group(s) of rows"
             if largest.most_parts
@@ -185,8 +242,13 @@ def sources_in_use(config: DataConfig) -> dict[SourceConfig, list[float]]:
 
 
 def _evaluation_sources(config: DataConfig) -> dict[SourceConfig, list[float]]:
-    own = {"columns": config.eval_data_columns, "tokenize": config.tokenize_eval_data, "held_out_fraction": 0.0}
-    given = [dataclasses.replace(source, **own) for source in config.eval_sources if source.weight]  # type: ignore[arg-type]
+    own: dict[str, Any] = {
+        "columns": config.eval_data_columns,
+        "tokenize": config.tokenize_eval_data,
+        "held_out_fraction": 0.0,
+    }
+    own |= {"transform": config.eval_record_transform} if config.eval_record_transform else {}
+    given = [dataclasses.replace(source, **own) for source in config.eval_sources if source.weight]
     return {_filled_in(source, config): [1.0] for source in given}
 
 

@@ -12,6 +12,7 @@ import grain
 
 from maxdata.config import Config
 from maxdata.data.cache import Turns
+from maxdata.data.chat.row_length import with_fitted_rows
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.gather import Batch
 from maxdata.data.history import History
@@ -47,7 +48,7 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
         """`skips` are rows to pass over, in order. Each starts where a batch would."""
         super().__init__()
         self.corpus, self.batch_size, self.share, self.skips = corpus, batch_size, share, skips
-        self.start = start or Position((0,) * len(corpus.sources))
+        self.start = start or Position((0,) * len(corpus.sources), corpus.config.order_version)
 
     def shard(self, host_index: int, host_count: int) -> "BatchDataset":
         """The same batches, of which this host reads only its equal part."""
@@ -61,6 +62,16 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
     def with_share(self, share: HostShare) -> "BatchDataset":
         return BatchDataset(self.corpus, self.batch_size, share, self.start, self.skips)
 
+    def in_order(self, version: int) -> "BatchDataset":
+        """For a position that an earlier release gave."""
+        if version == self.corpus.config.order_version:
+            return self
+        if self.corpus.has_fitted_rows:
+            raise ConfigError(
+                "This position was taken before rows were fitted to the data. Set max_target_length as it was then."
+            )
+        return BatchDataset(self.corpus.in_first_order(), self.batch_size, self.share, None, self.skips)
+
     def __iter__(self) -> "BatchIterator":
         return BatchIterator(self)
 
@@ -72,7 +83,9 @@ def make_dataset(config: Config, batch_size: int | None = None) -> BatchDataset:
         raise ConfigError("Give make_dataset a batch_size of 1 or more, or set global_batch_size.")
     if config.batch.enable_rampup_batch_size:
         raise ConfigError("A dataset has one batch size. For a ramp, make one for each size and hand the state on.")
-    corpus = open_corpus(config.data, "train", config.run.base_output_directory)
+    revisions: dict[str, str] = {}
+    corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions)
+    config, corpus = with_fitted_rows(config, corpus, revisions)
     batch = config.batch.model_copy(update={"global_batch_size": batch_size})
     history = History().with_batches(0, 0, batch, config.data, 1).with_weights([], corpus.weights(), config.data)
     return BatchDataset(dataclasses.replace(corpus, stages=history.stages), batch_size, skips=history.skips())
@@ -116,7 +129,7 @@ class _Reader:
         batch = stream.read(rows, sum(map(len, self._share.places)), self._share.may_alias)
         stream.look_ahead(position)
         epoch_rows = tuple(source.epoch_rows for source in stream.sources)
-        has_chats = any(source.blocks.has_chats for source in stream.sources)
+        has_chats = any(source.blocks.has_chats for source in stream.parts)
         return _Read(batch, position, epoch_rows, position.row > first, has_chats)
 
     def _open(self) -> Stream:
@@ -152,7 +165,7 @@ class BatchIterator(ClosingIterator):
 
     def __init__(self, dataset: BatchDataset) -> None:
         super().__init__()
-        self._dataset = dataset
+        self._dataset = self._given = dataset
         self._position = dataset.start
         self._reader: _Reader | None = None
         self._reads: Iterator[_Read | MaxdataError] | None = None
@@ -180,6 +193,8 @@ class BatchIterator(ClosingIterator):
     def set_state(self, state: dict[str, Any]) -> None:
         self._stop_reading()
         self._position = Position.from_state(state)
+        if self._position.order_version != self._dataset.corpus.config.order_version:
+            self._dataset = self._given.in_order(self._position.order_version)
 
     def interrupt(self) -> None:
         """From another thread, before `close`: gives up on the blocks that a `next` is waiting for."""
@@ -210,7 +225,7 @@ class BatchIterator(ClosingIterator):
         corpus = self._dataset.corpus
         if corpus.role != "train":
             return
-        if corpus.cookbook.chat_template.is_default:
+        if corpus.cookbook.chat_template.is_default and not corpus.config.chat_template:
             logger.warning("The tokenizer has no chat template, so chats get the default one. See chat_template.")
         if corpus.config.packing and corpus.config.grain_packing_type == "concat_then_split":
             logger.warning("concat_then_split would part answers from their prompts, so chats are packed by best_fit.")

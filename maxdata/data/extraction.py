@@ -1,18 +1,21 @@
 """Takes from a record what is trained on: its text, or its documents of ids."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from maxdata.data.documents.ids import with_marks
+from maxdata.data.documents.special_tokens import SpecialTokens
 from maxdata.data.formats import BadRecord, IdsInPlace, Record
+from maxdata.data.formats.chat_fields import ID_MARKS
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, missing_column
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any] | str | BadRecord | None]
 
 _ID_LIMIT = 2**31
-NOT_IN_PLACE = -1
 
 
 class Unusable(Exception):
@@ -27,6 +30,17 @@ class Chat:
     """
 
     text: str
+    extras: str = "{}"  # As JSON: the record's other fields that count, and which turns are calls.
+    guarded: "Chat | None" = None  # If a transform wrote special tokens: the chat with all others guarded.
+
+
+class SpecialText(str):
+    """A text in which a transform wrote special tokens."""
+
+    guarded: str  # With a guard in all others.
+
+
+Content = str | Chat | IdsInPlace | BadRecord
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,24 +51,44 @@ class Extractor:
     vocab_size: int | None = None  # Ids from records must be below it.
     token_dtype: str = "int64"
     transform: Transform | None = None
+    keeps_dropped: bool = False  # A record that the transform drops is taken as it is.
+    special: SpecialTokens | None = None  # Those that a transform may write.
     use_sft: ClassVar[bool] = False
 
-    def __call__(self, record: Record) -> str | Chat | IdsInPlace | BadRecord | None:
+    def __call__(self, record: Record) -> Content | None:
         """None if the transform drops the record."""
-        if self.transform and not isinstance(record, BadRecord):
-            value = record.ids if isinstance(record, IdsInPlace) else record
-            transformed = self.transform(dict(value) if isinstance(value, Mapping) else {self.columns[0]: value})
-            if transformed is None:
-                return None
-            if not isinstance(transformed, Mapping | str | BadRecord):
-                raise TypeError(f"it returned {excerpt(transformed)}, not a dict, a str or None")
-            record = transformed
+        if not self.transform or isinstance(record, BadRecord):
+            return self._extract(record)
+        value = record.ids if isinstance(record, IdsInPlace) else record
+        given = dict(value) if isinstance(value, Mapping) else {self.columns[0]: value}
+        made = self.transform(copy.deepcopy(given) if self.special or self.keeps_dropped else given)
+        if made is None:
+            return self._extract_dropped(record) if self.keeps_dropped else None
+        if not isinstance(made, Mapping | str | BadRecord):
+            raise TypeError(f"it returned {excerpt(made)}, not a dict, a str or None")
+        content = self._extract(made)
+        if self.special and (guarded := self.special.written_by(self.transform, given, made)) is not None:
+            other = self._extract(guarded)
+            if isinstance(content, Chat) and isinstance(other, Chat):
+                return dataclasses.replace(content, guarded=other)
+            if isinstance(content, str) and isinstance(other, str):
+                content = SpecialText(content)
+                content.guarded = other
+        return content
+
+    def _extract(self, record: Record) -> Content:
         if isinstance(record, BadRecord):
             return record
         try:
             return self._ids(record) if self.wants_ids else self._content(record)
         except Unusable as fault:
             return fault.args[0]  # type: ignore[no-any-return]
+
+    def _extract_dropped(self, record: Record) -> Content:
+        if not isinstance(content := self._extract(record), BadRecord):
+            return content
+        advice = "To leave such records out of the evaluation, name the transform in eval_record_transform too"
+        return BadRecord(f"the transform drops it, and as it stands {content.reason}. {advice}", content.kind)
 
     def _content(self, record: Mapping[str, Any] | str | IdsInPlace) -> str | Chat:
         return self._text(record)
@@ -110,7 +144,29 @@ class Extractor:
             runs.append(ids)
         if isinstance(record, IdsInPlace):
             return record
-        return IdsInPlace(np.concatenate(runs, dtype=np.int32, casting="unsafe"), NOT_IN_PLACE)
+        try:
+            marks = self._marks(record) if isinstance(record, Mapping) else {}
+            return with_marks(np.concatenate(runs, dtype=np.int32, casting="unsafe"), marks)
+        except ValueError as error:
+            advice = f"mend it, drop it in a transform, or name it in {self.role}_data_columns if it holds more ids"
+            raise unusable(error.args[0], f"{error.args[1]}; {advice}", "mark") from None
+
+    def _marks(self, record: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """A single value, such as a class, marks no token."""
+        marks = {}
+        for name in ID_MARKS:
+            value = record.get(name)
+            if name in self.columns or not isinstance(value, list | np.ndarray | bytes):
+                continue
+            try:
+                values = np.frombuffer(value, self.token_dtype) if isinstance(value, bytes) else np.atleast_1d(value)
+            except ValueError:
+                values = np.array(None)
+            if values.ndim != 1 or values.dtype.kind not in "biuf":
+                raise ValueError(name, f"holds {excerpt(value)}, not a list of numbers")
+            if len(values) != 1:
+                marks[name] = values
+        return marks
 
     def _as_ids(self, value: Any, is_whole_record: bool) -> np.ndarray | None:
         try:

@@ -28,7 +28,29 @@ def excess(tally: Counter[str], file_count: int, config: DataConfig) -> str | No
     return None
 
 
+def explain_long_chats(name: str, tally: Counter[str], longest: int, config: DataConfig) -> str | None:
+    """None unless a chat of `longest` pairs stops the run."""
+    if longest <= config.max_target_length or not config.stops_at_long_chats:
+        return None
+    count, context = round(tally["truncated_examples"] + tally["skipped_examples"]), config.published_context
+    beyond = f", which is beyond the model's context of {context}" if longest > (context or longest) else ""
+    return (
+        f"{count:,} of the {round(tally['examples']):,} chats read from {name} are longer than a row of "
+        f"max_target_length={config.max_target_length}.\nSet sft_long_examples=skip to leave them out, "
+        f"sft_long_examples=truncate to cut off their ends, or start with max_target_length={longest}{beyond}."
+    )
+
+
+def has_no_target(tally: Counter[str]) -> bool:
+    return tally["documents"] in (tally["skipped_examples"], tally["unwanted_documents"])
+
+
 def explain_emptiness(source: SourceConfig, tally: Counter[str], config: DataConfig) -> str:
+    if count := tally["unwanted_documents"]:
+        return (
+            f"{source.files} has nothing to train on: its {count} documents are all marked as not to be trained.\n"
+            "Check their weight, label, labels or masks."
+        )
     if count := tally["skipped_examples"]:
         row, skips = f"max_target_length={config.max_target_length}", config.sft_long_examples == "skip"
         why = f"all are longer than {row}" if skips else f"no answer starts within {row}"

@@ -6,6 +6,7 @@ import os
 
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.formats import File
+from maxdata.data.order.successor import Succession
 from maxdata.data.source import Source
 from maxdata.errors import DataError
 from maxdata.storage import join
@@ -29,7 +30,7 @@ def files_named(corpus: Corpus, name: str) -> list[tuple[int, File]]:
     return [(index, file) for index, file, _ in found]
 
 
-def documents_of(source: Source, files: SourceFiles, file: File, record: int) -> dict[int, list[int]]:
+def documents_of(source: Source | Succession, files: SourceFiles, file: File, record: int) -> dict[int, list[int]]:
     """By block. A record of ids with separators has many."""
     splits, format = source.blocks.splits, files.recipe.formats[file.format]
     holding = splits.holding(file)

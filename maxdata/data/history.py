@@ -122,7 +122,7 @@ class History:
         for stage in self.stages:
             began = sum(StagedMixture(stages).counts(min(stage.row, row), source_rows)) if stages else 0
             if began < row:
-                stages.append(Stage(began, stage.weights))
+                stages.append(dataclasses.replace(stage, row=began))
         return dataclasses.replace(self, stages=stages)._with_stages(row, weights, data)
 
     def _with_stages(self, row: int, weights: Sequence[list[float]], data: DataConfig) -> "History":
@@ -136,7 +136,8 @@ class History:
         stages = [stage for stage in self.stages if stage.row < row]
         for start, stage_weights in {max(start, row): weights for start, weights in planned.items()}.items():
             if not stages or stages[-1].shares() != Stage(start, stage_weights).shares():
-                stages.append(Stage(start, stage_weights))
+                carries = stages and data.order_version > 1
+                stages.append(stages[-1].followed_by(start, stage_weights) if carries else Stage(start, stage_weights))
         return dataclasses.replace(self, stages=stages)
 
 

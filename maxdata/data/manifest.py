@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maxdata.config import SourceConfig
+from maxdata.config import Config, SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.files.listing import is_side_file
 from maxdata.data.formats import File
@@ -15,7 +15,8 @@ from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Location, describe, join, read_document, write_document
 
-VERSION = 2  # Also the version of the row order, which is that of version 1 wherever that had one.
+VERSION = 3
+READING = 2  # Raise it when a release gets other tokens from the same records and settings.
 
 _COMPRESSED = "compressed "
 _WAY_OUT = (
@@ -29,24 +30,42 @@ Record = dict[str, Any]
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     sources: list[Record]
+    cache_scope: str = ""
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Manifest":
         total = sum(source.weights[0] for source in corpus.sources)
-        return cls([_record(corpus, source, round(source.weights[0] / total, 12)) for source in corpus.sources])
+        records = [_record(corpus, source, round(source.weights[0] / total, 12)) for source in corpus.sources]
+        return cls(records, corpus.config.cache_scope)
 
     @classmethod
     def read(cls, path: Location) -> "Manifest":
         document = read_document(path, VERSION)
         older = {"settings": document["settings"], "allows_empty_files": True} if "settings" in document else {}
-        return cls([older | source for source in document["sources"]])
+        return cls([older | source for source in document["sources"]], document.get("cache_scope", ""))
 
     def write(self, path: Location) -> None:
-        write_document(path, VERSION, {"sources": self.sources})
+        write_document(path, VERSION, {"sources": self.sources, "cache_scope": self.cache_scope})
 
     def first(self, count: int) -> "Manifest":
         """As it was when it had so many sources."""
-        return Manifest(self.sources[:count])
+        return Manifest(self.sources[:count], self.cache_scope)
+
+    def fill_in(self, config: Config) -> Config:
+        """With the run's own values where the config leaves the choice to maxdata, whose defaults may have changed."""
+        data, settings = config.data, [_settings(record) for record in self.sources]
+        update = {"order_version": settings[0].get("order_version", 1), "cache_scope": self.cache_scope}
+        if data.longest_row:
+            update |= {"max_target_length": settings[0]["max_target_length"], "longest_row": None}
+        if not data.sft_long_examples:
+            update["sft_long_examples"] = next(filter(None, (each.get("sft_long_examples") for each in settings)), None)
+        if data.add_bos is None and any(each["bos"] for each in settings) and update["order_version"] == 1:
+            update["add_bos"] = True
+        return config.with_data(**update)
+
+    def with_successors(self, corpus: Corpus) -> "Manifest":
+        rows = ({"successor_row": source.successor_row} for source in corpus.sources)
+        return Manifest([record | row for record, row in zip(self.sources, rows, strict=True)], self.cache_scope)
 
     def files(self) -> list[list[File]]:
         return [_files(record, {}) for record in self.sources]
@@ -79,13 +98,21 @@ class Manifest:
                 source = _as_recorded(matches[index], record, corpus, changes)
             else:
                 source = _retired(record, corpus)
-            now = corpus.settings_of(source)
+            was, now = _settings(record), corpus.settings_of(source)
+            differing = [key for key in was | now if was.get(key) != now.get(key)]
+            revised = {key: now.get(key) for key in differing if _may_change(key, was.get(key), now.get(key), record)}
             changes += [
-                f"{key} was {record['settings'].get(key, 'unset')} and is now {now.get(key, 'unset')}"
-                for key in record["settings"] | now
-                if record["settings"].get(key) != now.get(key)
+                f"{key} was {was.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+                for key in differing
+                if key not in revised
             ]
-            sources.append(source)
+            is_older = record.get("reading", 1) < READING
+            sources.append(
+                dataclasses.replace(
+                    source, began_with_older_reading=is_older, successor_row=record.get("successor_row")
+                )
+            )
+            record = record | {"revised": record.get("revised", {}) | revised}
             records.append(record | {"name": source.settings.name} | (_place(source) if index in matches else {}))
         if changes := list(dict.fromkeys(changes)):
             shown = changes[:8] + ([f"and {len(changes) - 8} more"] if len(changes) > 8 else [])
@@ -96,7 +123,23 @@ class Manifest:
             name = source.settings.files if is_taken else source.settings.name
             sources.append(dataclasses.replace(source, settings=dataclasses.replace(source.settings, name=name)))
             records.append(_record(corpus, sources[-1], 0.0))
-        return dataclasses.replace(corpus, sources=sources, stages=[self._first_stage()]), Manifest(records)
+        held = dataclasses.replace(corpus, sources=sources, stages=[self._first_stage()])
+        return held, Manifest(records, corpus.config.cache_scope)
+
+
+def _settings(record: Record) -> Record:
+    """Checkpoints know the first ones by their digest, so later values are kept apart."""
+    return {key: value for key, value in (record["settings"] | record.get("revised", {})).items() if value is not None}
+
+
+def _may_change(key: str, was: Any, now: Any, record: Record) -> bool:
+    if key == "sft_long_examples":
+        return was is None  # No chat has been too long so far.
+    if record.get("reading", 1) == READING or "revised" in record:
+        return False
+    # At the first resume under this reading: what now follows from the files beside the tokenizer.
+    is_new = key == "tokenizer_settings" or (key, was, now) == ("special_tokens_in_text", None, "never")
+    return is_new or (key in ("bos", "eos", "vocab_size") and bool(was) == bool(now))
 
 
 def _record(corpus: Corpus, source: SourceFiles, share: float) -> Record:
@@ -104,6 +147,7 @@ def _record(corpus: Corpus, source: SourceFiles, share: float) -> Record:
         "name": source.settings.name,
         "weight": source.weights[0],
         "share": share,
+        "reading": READING,
         "settings": corpus.settings_of(source),
         "files": [
             [file.name, file.size, _COMPRESSED * file.compressed + file.format, *filter(None, [file.most_parts])]
@@ -141,7 +185,11 @@ def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
 
     def is_renamed(record: Record, source: SourceFiles) -> bool:
         has_same_files = overlap(record, source) == 1 and len(record["files"]) == len(source.files)
-        return has_same_files and _is_at(record, source) and record["settings"] == corpus.settings_of(source)
+        was, now = _settings(record), corpus.settings_of(source)
+        is_alike = all(
+            was.get(key) == now.get(key) or _may_change(key, was.get(key), now.get(key), record) for key in was | now
+        )
+        return has_same_files and _is_at(record, source) and is_alike
 
     def has_name(record: Record, source: SourceFiles) -> bool:
         return bool(record["name"] == source.settings.name)

@@ -1,7 +1,8 @@
 """Which source each row comes from, without replay. The arithmetic is part of the stored row order.
 
 Each source ticks at a rate set by its weight, and the stream takes rows in the order of the ticks. The k-th row of
-a source ticks at time (2k + 1) * period, in whole numbers; the earlier source wins a tie.
+a source ticks at time (2k + 1) * period, in whole numbers; the earlier source wins a tie. A source that earlier stages
+owe a part of a row ticks so much sooner.
 """
 
 import dataclasses
@@ -16,15 +17,17 @@ Limits = Sequence[int | None]  # The rows that each source has; None if it has n
 
 
 class Mixture:
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float], owed: Sequence[float] = ()) -> None:
         exact = [Fraction(str(weight)) for weight in weights]  # So that 0.3 and 0.7 are the same as 3 and 7.
         self._periods = [round(_SHORTEST_PERIOD * max(exact) / weight) for weight in exact]
+        debts = zip(self._periods, owed or [0.0] * len(exact), strict=True)
+        self._first_ticks = [period - round(2 * period * Fraction(str(debt))) for period, debt in debts]
 
     def counts(self, rows: int, limits: Limits) -> list[int]:
         """How many of the stream's first `rows` rows each source gives. Fewer in all if the sources end first."""
         if len(self._periods) == 1:
             return [rows if limits[0] is None else min(rows, limits[0])]
-        early, late = 0, 2 * rows * max(self._periods)
+        early, late = min(*self._first_ticks, 1) - 1, 2 * rows * max(self._periods) + max(*self._first_ticks, 0)
         while late - early > _SHORTEST_PERIOD:
             middle = (early + late) // 2
             early, late = (middle, late) if sum(self._ticks(middle, limits)) <= rows else (early, middle)
@@ -36,7 +39,7 @@ class Mixture:
     def following(self, counts: Sequence[int], rows: int, limits: Limits) -> list[int]:
         """The sources of the next `rows` rows, after each has given `counts`."""
         counts = list(counts)
-        ticks = [((2 * counts[source] + 1) * period, source) for source, period in enumerate(self._periods)]
+        ticks = [(self._tick(source, count), source) for source, count in enumerate(counts)]
         heapq.heapify(ticks)
         sources: list[int] = []
         while ticks and len(sources) < rows:
@@ -52,12 +55,17 @@ class Mixture:
         sources = len(self._periods)
         ticks: list[int] = []  # With the source in the last place.
         for source, (period, start, stop) in enumerate(zip(self._periods, before, after, strict=True)):
-            unit = period * sources
-            ticks += range((2 * start + 1) * unit + source, (2 * stop + 1) * unit, 2 * unit)
+            ticks += range(
+                self._tick(source, start) * sources + source, self._tick(source, stop) * sources, 2 * period * sources
+            )
         return [tick % sources for tick in sorted(ticks)]
 
+    def _tick(self, source: int, row: int) -> int:
+        return self._first_ticks[source] + 2 * row * self._periods[source]
+
     def _ticks(self, time: int, limits: Limits) -> list[int]:
-        ticks = ((time + period) // (2 * period) for period in self._periods)
+        starts = zip(self._first_ticks, self._periods, strict=True)
+        ticks = (max((time - first) // (2 * period) + 1, 0) for first, period in starts)
         return [count if limit is None else min(count, limit) for count, limit in zip(ticks, limits, strict=True)]
 
 
@@ -67,6 +75,22 @@ class Stage:
 
     row: int
     weights: list[float]
+    owed: list[float] = dataclasses.field(
+        default_factory=list
+    )  # By source: its share of the rows so far, less its rows.
+
+    def mixture(self) -> Mixture:
+        owed = dict(enumerate(self.owed))
+        return Mixture([weight for weight in self.weights if weight], [owed.get(source, 0) for source in self.shares()])
+
+    def followed_by(self, row: int, weights: list[float]) -> "Stage":
+        """So that a small share adds up over short stages."""
+        shares, rows = self.shares(), row - self.row
+        owed = self.owed + [0.0] * (len(weights) - len(self.owed))
+        exact = [Fraction(str(weight)) for weight in self.weights]
+        for source, given in zip(shares, self.mixture().counts(rows, [None] * len(shares)), strict=True):
+            owed[source] = round(owed[source] + float(exact[source] / sum(exact) * rows - given), 9)
+        return Stage(row, weights, owed)
 
     def shares(self) -> dict[int, float]:
         return {source: round(weight / sum(self.weights), 12) for source, weight in enumerate(self.weights) if weight}
@@ -77,7 +101,7 @@ class StagedMixture:
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = [
-            (end, list(stage.shares()), Mixture([weight for weight in stage.weights if weight]))
+            (end, list(stage.shares()), stage.mixture())
             for stage, end in zip(stages, [*(stage.row for stage in stages[1:]), sys.maxsize], strict=True)
         ]
 

@@ -26,6 +26,11 @@ class Plan:
     def rows(self) -> int:
         return len(self.row_starts) - 1
 
+    def without(self, rows: np.ndarray) -> "Plan":
+        counts = np.diff(self.row_starts)
+        is_kept = np.isin(np.arange(self.rows), rows, invert=True)
+        return Plan(self.pieces[np.repeat(is_kept, counts)], np.append(0, np.cumsum(counts[is_kept])))
+
     def row(self, index: int) -> list[list[int]]:
         return self.pieces[self.row_starts.item(index) : self.row_starts.item(index + 1)].tolist()
 
@@ -38,6 +43,12 @@ def _kept_pairs(document_tokens: np.ndarray, config: DataConfig, first_targets: 
         return kept
     must_fit = pairs if config.sft_long_examples == "skip" else first_targets
     return np.where(first_targets > 0, np.minimum(pairs, length) * (must_fit <= length), kept)
+
+
+def longest_chat(block: Block) -> int:
+    """In pairs. 0 if the block has none."""
+    chats = block.document_tokens[:0] if block.first_targets is None else block.document_tokens[block.first_targets > 0]
+    return int(chats.max(initial=1)) - 1
 
 
 def tally_with_cuts(block: Block, config: DataConfig) -> Counter[str]:

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import runpy
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, overload
 
 from maxdata.data.extraction import Transform
 from maxdata.data.formats import FORMATS, Format, Part
@@ -16,6 +16,7 @@ _Transform = TypeVar("_Transform", bound=Transform)
 
 _BUILT_IN = frozenset(FORMATS)
 _transforms: dict[str, Transform] = {}
+_is_pure: dict[str, bool] = {}
 _digests: dict[int, str] = {}
 _running: list[str] = []  # The plugin that is being loaded.
 
@@ -32,11 +33,25 @@ def register_format(format: _FormatClass) -> _FormatClass:
     return format
 
 
-def register_transform(transform: _Transform) -> _Transform:
-    """A decorator. `record_transform`, or a source's `transform`, names the function."""
+@overload
+def register_transform(transform: _Transform, /) -> _Transform: ...
+@overload
+def register_transform(*, is_pure: bool) -> Callable[[_Transform], _Transform]: ...
+def register_transform(transform: Transform | None = None, /, *, is_pure: bool = False) -> Any:
+    """A decorator. `record_transform`, or a source's `transform`, names the function.
+
+    `is_pure` promises that a result depends only on the record and the function's file. Runs then share blocks.
+    """
+    if transform is None:
+        return functools.partial(register_transform, is_pure=is_pure)  # type: ignore[call-overload]
     name = transform.__name__
     _transforms[name] = _registered(functools.partial(transform), transform, find_transform, name)
+    _is_pure[name] = is_pure
     return transform
+
+
+def is_pure(transform_name: str | None) -> bool:
+    return not transform_name or _is_pure.get(transform_name, False)
 
 
 def find_format(name: str) -> Format:

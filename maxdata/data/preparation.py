@@ -20,7 +20,7 @@ from maxdata.data.builder import Order
 from maxdata.data.cache_size import HEADROOM, Cap
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.lanes import Lanes
-from maxdata.data.packing import tally_with_cuts
+from maxdata.data.packing import longest_chat, tally_with_cuts
 from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.processes import exit_with_parent, usable_cores
@@ -41,6 +41,7 @@ class Prepared:
     corpus_bytes: int  # Those of its split, if it ends that.
     is_last: bool
     fault: str | None
+    longest_chat: int
 
 
 class Preparation:
@@ -48,6 +49,7 @@ class Preparation:
 
     def __init__(self, corpora: Sequence[Corpus], shard: int, shards: int) -> None:
         self.sources = [(corpus, source) for corpus in corpora for source in corpus.sources if any(source.weights)]
+        self._longest_chats = [0] * len(self.sources)
         self.tallies: list[Counter[str]] = [Counter() for _ in self.sources]
         self._config, self._is_whole = corpora[0].config, shards == 1
         runs = [_splits_of(index, *source, shard, shards) for index, source in enumerate(self.sources)]
@@ -71,13 +73,16 @@ class Preparation:
                     return
                 if prepared.is_last:
                     unfinished += sum(1 for _ in map(orders.put, itertools.islice(tasks, 1))) - 1
-        for (_, source), tally in zip(self.sources, self.tallies, strict=True):
-            if self._is_whole and tally["documents"] == tally["skipped_examples"]:
+        for (_, source), tally, longest in zip(self.sources, self.tallies, self._longest_chats, strict=True):
+            if why := faults.explain_long_chats(source.settings.files, tally, longest, self._config):
+                raise DataError(why)
+            if self._is_whole and faults.has_no_target(tally):
                 raise DataError(faults.explain_emptiness(source.settings, tally, self._config))
 
     def _check(self, prepared: Prepared) -> None:
         tally = self.tallies[prepared.source]
         tally.update(prepared.tally)
+        self._longest_chats[prepared.source] = max(self._longest_chats[prepared.source], prepared.longest_chat)
         if prepared.fault and (why := faults.excess(tally, len(self.sources[prepared.source][1].files), self._config)):
             raise DataError(f"{prepared.fault}\n{why}")
 
@@ -156,7 +161,18 @@ def _work(parent_pid: int, count: int, pickled_sources: bytes, orders: Any, resu
                     else None
                 )
                 tally = tally_with_cuts(block, config)
-                results.put(Prepared(index, tally, block.size, was_built, size * block.is_last, block.is_last, fault))
+                results.put(
+                    Prepared(
+                        index,
+                        tally,
+                        block.size,
+                        was_built,
+                        size * block.is_last,
+                        block.is_last,
+                        fault,
+                        longest_chat(block),
+                    )
+                )
     except MaxdataError as error:
         results.put(error)
         orders.get()

@@ -9,6 +9,7 @@ from typing import Any
 from maxdata.config import SourceConfig
 from maxdata.data import plugins
 from maxdata.data.chat import records as chats
+from maxdata.data.chat.conversation import Conversation
 from maxdata.data.extraction import Unusable
 from maxdata.data.files.listing import list_files
 from maxdata.data.formats import BadRecord, DamagedFile, Part, ReadOptions, Record
@@ -21,7 +22,7 @@ _FIELDS = ("messages", "conversations", "prompt", "instruction", "question", "te
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    content: str | list[chats.Message]
+    content: str | list[dict[str, Any]]
     place: str
     tools: list[Any] | None = None
 
@@ -76,5 +77,9 @@ def _prompt(record: Record, place: str) -> Prompt:
     messages = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
     if not messages:
         raise DataError(f"{place}: it has no message to answer.")
-    messages, tools = json.loads(repaired(json.dumps([messages, tools], ensure_ascii=False, default=str), Counter()))
-    return Prompt(messages[0]["content"] if is_text else messages, place, tools or None)
+    whole = json.dumps([messages, tools, 0, chats.extras_of(messages, fields)], ensure_ascii=False, default=str)
+    try:
+        chat = Conversation.of(*json.loads(repaired(whole, Counter())))
+    except Unusable as unusable:
+        raise DataError(f"{place}: {unusable.args[0].reason}.") from None
+    return Prompt(chat.messages[0]["content"] if is_text and not chat.tools else chat.messages, place, chat.tools)

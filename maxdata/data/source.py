@@ -8,7 +8,7 @@ import numpy as np
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.data.blocks import Block, Piece
-from maxdata.data.faults import explain_emptiness
+from maxdata.data.faults import explain_emptiness, has_no_target
 from maxdata.data.lanes import Lane, splits_in_slots
 from maxdata.data.shared_survey import SharedSurvey
 from maxdata.data.source_blocks import SourceBlocks
@@ -42,9 +42,16 @@ class Row:
 
 class Source:
     def __init__(
-        self, settings: SourceConfig, blocks: SourceBlocks, ledger: Ledger, config: DataConfig, shared_key: str | None
+        self,
+        settings: SourceConfig,
+        blocks: SourceBlocks,
+        ledger: Ledger,
+        config: DataConfig,
+        shared_key: str | None,
+        after: Window | None = None,
     ) -> None:
-        """Hosts that give the same `shared_key` share their surveys."""
+        """Hosts that give the same `shared_key` share their surveys. With `after`, its rows start past that window."""
+        self._after = after
         self.settings, self.blocks = settings, blocks
         self._ledger, self._config, self._shared_key = ledger, config, shared_key
         self.epoch_rows: int | None = None  # Known once the first epoch has been surveyed to its end.
@@ -56,6 +63,10 @@ class Source:
         self._window_blocks: list[int] = []
         self._restoring: tuple[tuple[int, int] | None, list[int]] = None, []  # A window, and the next one's blocks.
         self._restored = 0
+
+    @property
+    def parts(self) -> list["Source"]:
+        return [self]
 
     @property
     def limit(self) -> int | None:
@@ -89,39 +100,47 @@ class Source:
         self.reach(stop)
         located: list[Row] = []
         while start < stop:
-            epoch, row = divmod(start, self.epoch_rows) if self.epoch_rows else (0, start)
-            window = self._enter(self._later_window(epoch, row) if epoch else self._first_epoch_window(row))
+            window, row = self.window_of(start)
+            self._enter(window)
             count = min(stop - start, window.end_row - row)
             blocks, rows = window.locate(row, row + count, self._config)
             located += [
-                Row(self, self._window_blocks[block], epoch, window.checksums.item(block), index)
+                Row(self, self._window_blocks[block], window.epoch, window.checksums.item(block), index)
                 for block, index in zip(blocks.tolist(), rows.tolist(), strict=True)
             ]
             start += count
         return located
 
-    def find(self, block: int, documents: list[int], stop: int) -> list[int]:
-        """Those of the first `stop` rows that hold a piece of these documents of a block."""
+    def find(self, block: int, documents: list[int], stop: int, start: int = 0) -> list[int]:
+        """Those of the rows from `start` to `stop` that hold a piece of these documents of a block."""
         self.reach(stop)
         self._ledger.load_all()
-        start, found = 0, []
+        found = []
         while start < stop:
-            epoch, row = divmod(start, self.epoch_rows) if self.epoch_rows else (0, start)
-            window = self._later_window(epoch, row) if epoch else self._first_epoch_window(row)
-            for place in np.flatnonzero(self._blocks_of(window) == block).tolist():
-                _, plan = self.blocks.packed(block, epoch, window.checksums.item(place))
+            window, row = self.window_of(start)
+            for place in np.flatnonzero(self.blocks_of(window) == block).tolist():
+                _, plan = self.blocks.packed(block, window.epoch, window.checksums.item(place))
                 pieces = np.flatnonzero(np.isin(plan.pieces[:, 0], documents))
                 rows = np.unique(np.searchsorted(plan.row_starts, pieces, side="right") - 1)
                 found += (window.find(place, rows, self._config) + start - row).tolist()
             start += window.end_row - row
         return sorted(row for row in found if row < stop)
 
+    def window_of(self, row: int) -> tuple[Window, int]:
+        """The window that holds a row, and the row's number within its epoch."""
+        epoch, row = divmod(row, self.epoch_rows) if self.epoch_rows else (0, row)
+        return self._later_window(epoch, row) if epoch else self._first_epoch_window(row), row
+
+    def known_windows(self) -> list[Window]:
+        """Those of the first epoch that the ledger has."""
+        self._ledger.load_all()
+        return self._ledger.windows()
+
     def look_ahead(self, rows_used: int) -> None:
         """Builds the next window in step with the use of this one, so that a resume reads little at first."""
         if not rows_used or (self.epoch_rows and not self.blocks.may_lose_blocks):
             return
-        epoch, row = divmod(rows_used - 1, self.epoch_rows) if self.epoch_rows else (0, rows_used - 1)
-        window = self._later_window(epoch, row) if epoch else self._first_epoch_window(row)
+        window, row = self.window_of(rows_used - 1)
         self._look_ahead_from = self._look_ahead_from or rows_used
         used = min(rows_used - self._look_ahead_from, row + 1 - window.first_row)
         share = min(1.0, _LOOK_AHEAD_PACE * used / (window.end_row - window.first_row))
@@ -133,8 +152,8 @@ class Source:
     def _restore_after(self, window: Window, share: float) -> None:
         """For a window that the ledger knows, but that the cache may have lost. Hosts take turns here too."""
         if self._restoring[0] != (window.epoch, window.index):
-            following = self._known_window_after(window)
-            blocks = self._blocks_of(following).tolist() if following else []
+            following = self.known_window_after(window)
+            blocks = self.blocks_of(following).tolist() if following else []
             self._restoring = (window.epoch, window.index), sorted(blocks)
             self._restored = 0
         due = self._restoring[1][self._restored : int(share * len(self._restoring[1]))]
@@ -142,7 +161,7 @@ class Source:
         for block in due:
             self.blocks.request(Lane(block % len(self.blocks.splits), block))
 
-    def _known_window_after(self, window: Window) -> Window | None:
+    def known_window_after(self, window: Window) -> Window | None:
         epoch, row = (window.epoch + 1, 0) if window.end_row == self.epoch_rows else (window.epoch, window.end_row)
         if epoch:
             return None if epoch == self._config.num_epoch else self._later_window(epoch, row)
@@ -151,12 +170,12 @@ class Source:
 
     def _first_epoch_window(self, row: int) -> Window:
         """The window that holds the row, or the last one."""
-        window = self._ledger.last_starting_by(row)
+        window = self._ledger.last_starting_by(row) or self._after
         while window is None or (row >= window.end_row and not window.ends_epoch(len(self.blocks.splits))):
             self.blocks.keep_only([*self._window_blocks, *self._survey_after(window).blocks])
             survey = self._survey_after(window)
             window = survey.finish()
-            if not window.end_row and window.ends_epoch(len(self.blocks.splits)):
+            if has_no_target(window.tally) and window.ends_epoch(len(self.blocks.splits)):
                 why = explain_emptiness(self.settings, window.tally, self._config)
                 raise DataError("\n".join([*survey.first_fault(), why]))
             self._ledger.add(window)
@@ -189,19 +208,18 @@ class Source:
             windows, count = [self._first_epoch_window(0)], len(self.blocks.splits)
             while not windows[-1].ends_epoch(count):
                 windows.append(self._first_epoch_window(windows[-1].end_row))
-            numbers = np.concatenate([self._blocks_of(window) for window in windows])
+            numbers = np.concatenate([self.blocks_of(window) for window in windows])
             order = np.argsort(numbers % count * (numbers.max() // count + 1) + numbers // count)
             rows = np.concatenate([window.block_rows for window in windows])[order]
             self._block_table = [numbers[order], rows, np.concatenate([window.checksums for window in windows])[order]]
         return self._block_table
 
-    def _enter(self, window: Window) -> Window:
+    def _enter(self, window: Window) -> None:
         if window is not self._window:
-            self._window, self._window_blocks = window, self._blocks_of(window).tolist()
+            self._window, self._window_blocks = window, self.blocks_of(window).tolist()
             self.blocks.keep_only([*self._window_blocks, *(self._survey.blocks if self._survey else ())])
-        return window
 
-    def _blocks_of(self, window: Window) -> np.ndarray:
+    def blocks_of(self, window: Window) -> np.ndarray:
         if window.blocks is not None:
             return window.blocks
         if not window.epoch:

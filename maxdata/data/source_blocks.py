@@ -1,7 +1,8 @@
 """A source's blocks by number, packed into rows."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
@@ -9,14 +10,24 @@ from maxdata.config import DataConfig
 from maxdata.data.blocks import Block, DamagedBlock, Fault
 from maxdata.data.builder import Order
 from maxdata.data.cache import BlockCache
-from maxdata.data.lanes import Lane
+from maxdata.data.corpus import SourceFiles
+from maxdata.data.lanes import Lane, Lanes
 from maxdata.data.packing import Plan, plan_rows
-from maxdata.data.recipe import Recipe
 from maxdata.data.shuffle import derive_key, permutation
-from maxdata.data.splits import Splits, name_files
+from maxdata.data.splits import name_files
 from maxdata.errors import DataError
 
 _READ_ATTEMPTS = 5
+_BUILT_AHEAD = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    """What of an epoch is past, for a source that gives only the rest of it."""
+
+    epoch: int
+    blocks: set[int] = dataclasses.field(default_factory=set)
+    rows: dict[tuple[int, int], np.ndarray] = dataclasses.field(default_factory=dict)  # By block and its checksum.
 
 
 @dataclasses.dataclass
@@ -29,12 +40,13 @@ class _InUse:
 class SourceBlocks:
     """Remembers the cache path and packing plan of each block in use."""
 
-    def __init__(self, splits: Splits, recipe: Recipe, cache: BlockCache, config: DataConfig) -> None:
-        self.splits, self.recipe = splits, recipe
+    def __init__(self, source: SourceFiles, cache: BlockCache, config: DataConfig, seen: Seen | None = None) -> None:
+        self.splits, self.recipe, self.name = source.splits(config), source.recipe, source.settings.files
+        self._source, self._seen = source, seen
         self.cache, self._config = cache, config
         self._in_use: dict[int, _InUse] = {}
         self.may_lose_blocks = bool(config.data_cache_max_bytes)  # Of those that the ledger knows.
-        self.has_chats = False  # Among the blocks used so far.
+        self.has_chats = self.has_masks = False  # Among the blocks used so far.
 
     def request(self, lane: Lane) -> None:
         """Starts building, if that is this process's turn. A stream may have ended before that block."""
@@ -69,18 +81,34 @@ class SourceBlocks:
         entry = self._in_use.get(number) or self._entry(number)
         block = self.cache.get(entry.order)
         if checksum is not None and block.checksum != checksum:
-            raise DataError(
-                f"The contents of {name_files(entry.order.split)} no longer give the tokens that this run has used.\n"
-                "Put the old file back, give these files a new name in sources, or use a new run_name."
-            )
+            raise DataError(self._explain_change(name_files(entry.order.split)))
         if entry.plan is None or entry.plan_epoch != epoch:
             count = len(block.document_tokens)
-            key = derive_key(self._config.data_shuffle_seed, "documents", epoch, number)
+            key = derive_key(
+                self._config.data_shuffle_seed, "documents", self._seen.epoch if self._seen else epoch, number
+            )
             order = permutation(count, key) if self._config.enable_data_shuffling else np.arange(count)
             entry.plan = plan_rows(block.document_tokens, order, self._config, block.first_targets)
+            if self._seen:
+                seen = self._seen.rows.get((number, block.checksum), np.empty(0, int))
+                entry.plan = entry.plan.without(np.arange(entry.plan.rows) if number in self._seen.blocks else seen)
             entry.plan_epoch = epoch
+            self.has_masks |= block.has_masks
             self.has_chats |= block.first_targets is not None
         return block, entry.plan
+
+    def every(self) -> Generator[tuple[int, Block]]:
+        """Each block once, with its number. Hosts take turns to build them."""
+        lanes = Lanes(self.splits, self._config, opened=0)
+        while lanes.waiting:
+            block = self._first_of(list(itertools.islice(lanes.forecast(), _BUILT_AHEAD)))
+            yield lanes.waiting[0].block, block
+            lanes.advance(block.is_last)
+
+    def these(self, numbers: Sequence[int]) -> Generator[tuple[int, Block]]:
+        lanes = [Lane(number % len(self.splits), number) for number in numbers]
+        for at, lane in enumerate(lanes):
+            yield lane.block, self._first_of(lanes[at : at + _BUILT_AHEAD])
 
     def read_row(self, number: int, epoch: int, checksum: int, row: int) -> list[np.ndarray]:
         """The tokens of each piece: one more than it has pairs."""
@@ -110,6 +138,24 @@ class SourceBlocks:
     def keep_only(self, blocks: Iterable[int]) -> None:
         for number in self._in_use.keys() - set(blocks):
             self.cache.release(self._in_use.pop(number).order)
+
+    def _first_of(self, lanes: list[Lane]) -> Block:
+        self.keep_only(lane.block for lane in lanes)
+        for lane in lanes:
+            self.request(lane)
+        self.wait_for_turn(lanes[0])
+        return self.cache.get(self._order(lanes[0].block))
+
+    def _explain_change(self, files: str) -> str:
+        if not self._source.began_with_older_reading:
+            return (
+                f"The contents of {files} no longer give the tokens that this run has used.\n"
+                "Put the old file back, give these files a new name in sources, or use a new run_name."
+            )
+        return (
+            f"These rows cannot be rebuilt: the release that began this run got other tokens from {files}, or the "
+            "contents have changed.\nA run that is resumed goes on with the tokens that they give now."
+        )
 
     def _order(self, number: int) -> Order:
         return self._entry(number).order

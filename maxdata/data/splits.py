@@ -25,7 +25,7 @@ class Splits:
         self, root: str, files: Sequence[File], split_bytes: int, formats: Mapping[str, Format], options: ReadOptions
     ) -> None:
         self._root, self._options = root, options
-        self.file_count = len(files)
+        self.files, self.file_count = files, len(files)
         self._groups: list[list[File]] = []
         self._streamed_groups: set[int] = set()
         self._first_split = [0]  # Of each group, and then the total.

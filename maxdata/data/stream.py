@@ -5,20 +5,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from maxdata.config import DataConfig
+from maxdata.config.schema import ORDER_VERSION
 from maxdata.data.blocks import fetch_pieces
 from maxdata.data.cache import BlockCache, Turns
 from maxdata.data.corpus import Corpus
 from maxdata.data.gather import Batch, gather
 from maxdata.data.mixture import StagedMixture
+from maxdata.data.order.successor import Succession
 from maxdata.data.shared_survey import LEAST_BUILDERS
 from maxdata.data.source import Row, Source
-from maxdata.data.source_blocks import SourceBlocks
-from maxdata.data.windows import Ledger
+from maxdata.data.source_blocks import Seen, SourceBlocks
+from maxdata.data.windows import Ledger, Window
 from maxdata.errors import DataError
 from maxdata.processes import usable_cores
 from maxdata.storage import configure, is_url, without_version
 
-POSITION_VERSION = 1
+POSITION_VERSION = 2
 _MAX_BUILDER_THREADS = 16  # Tokenizers spread each block over further threads of their own.
 
 
@@ -27,6 +30,7 @@ class Position:
     """How many rows each source has given."""
 
     source_rows: tuple[int, ...]
+    order_version: int = ORDER_VERSION  # Of the row order into which it points.
 
     @property
     def row(self) -> int:
@@ -34,14 +38,15 @@ class Position:
 
     def with_sources(self, count: int) -> "Position":
         """Sources that join start at 0."""
-        return Position(self.source_rows + (0,) * (count - len(self.source_rows)))
+        return Position(self.source_rows + (0,) * (count - len(self.source_rows)), self.order_version)
 
     def to_state(self) -> dict[str, Any]:
-        return {"version": POSITION_VERSION, "source_rows": list(self.source_rows)}
+        return {"version": POSITION_VERSION, "source_rows": list(self.source_rows), "order_version": self.order_version}
 
     @classmethod
     def from_state(cls, state: Any) -> "Position":
-        return cls(tuple(map(int, without_version(state, POSITION_VERSION, "The data position")["source_rows"])))
+        state = without_version(state, POSITION_VERSION, "The data position")
+        return cls(tuple(map(int, state["source_rows"])), int(state.get("order_version", 1)))
 
 
 class Stream:
@@ -59,15 +64,33 @@ class Stream:
         self._reads_by_ranges = self._cache.is_remote or any(is_url(source.root) for source in corpus.sources)
         shares_surveys = turns is not None and turns.count >= LEAST_BUILDERS and not config.enable_global_shuffle
         self.sources = [
-            Source(
-                source.settings,
-                SourceBlocks(source.splits(config), source.recipe, self._cache, corpus.config_of(source)),
-                Ledger(corpus.ledger_of(index), writes_ledger, is_in_cache=corpus.ledger_directory is None),
-                corpus.config_of(source),
-                corpus.cache_key_of(index) if shares_surveys else None,
-            )
-            for index, source in enumerate(corpus.sources)
+            self._open(corpus, index, writes_ledger, shares_surveys) for index in range(len(corpus.sources))
         ]
+        self.parts = [part for source in self.sources for part in source.parts]
+
+    def _open(self, corpus: Corpus, index: int, writes_ledger: bool, shares_surveys: bool) -> Source | Succession:
+        files, is_in_cache = corpus.sources[index], corpus.ledger_directory is None
+
+        def open_source(
+            ledger: str, config: DataConfig, after: Window | None = None, seen: Seen | None = None
+        ) -> Source:
+            blocks, folder = SourceBlocks(files, self._cache, config, seen), corpus.ledger_of(index)
+            key = corpus.cache_key_of(index) + ledger if shares_surveys and not seen else None
+            return Source(
+                files.settings,
+                blocks,
+                Ledger(folder / ledger if ledger else folder, writes_ledger, is_in_cache),
+                config,
+                key,
+                after,
+            )
+
+        source = open_source("", corpus.config_of(files))
+        return (
+            source
+            if files.successor_row is None
+            else Succession(source, files.successor_row, corpus.config, open_source)
+        )
 
     def position(self, row: int) -> Position:
         """The position after `row` rows, or at the end if that comes first."""
@@ -82,7 +105,7 @@ class Stream:
             for source, count, is_in_use in zip(self.sources, counts, self._is_in_use, strict=True):
                 source.reach(max(count, is_in_use))  # Even a source of tiny weight shows its faults at the start.
             if self._limits() == limits:
-                return Position(tuple(counts))
+                return Position(tuple(counts), self._config.order_version)
 
     def check(self, position: Position) -> None:
         """In a mixture, another num_epoch can change rows that are already past."""
@@ -107,14 +130,15 @@ class Stream:
     def read(self, rows: Sequence[Row | None], batch_rows: int, may_alias: bool = False) -> Batch:
         """None gives a row of padding. Placeholders fill the batch up to `batch_rows`."""
         try:
-            for source in self.sources:
+            for source in self.parts:
                 source.restore({row.block for row in rows if row and row.source is source})
             if self._reads_by_ranges:
                 fetch_pieces([piece for row in rows if row for piece in row.wanted()], self._reads_all_rows)
             pieces = [row.pieces() if row else () for row in rows]
         except OSError as error:
             raise DataError(f"Cannot read {error.filename}: {error.strerror}.\nMend that, then run again.") from None
-        return gather(pieces, batch_rows, self._config.max_target_length, self._config.use_sft, may_alias)
+        has_masks = any(source.blocks.has_masks for source in self.parts)
+        return gather(pieces, batch_rows, self._config.max_target_length, has_masks, may_alias)
 
     def look_ahead(self, position: Position) -> None:
         for source, rows, is_in_use in zip(self.sources, position.source_rows, self._is_in_use, strict=True):

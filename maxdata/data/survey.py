@@ -10,9 +10,9 @@ from maxdata.config import DataConfig
 from maxdata.data import faults
 from maxdata.data.blocks import Fault
 from maxdata.data.lanes import Lane, Lanes
-from maxdata.data.packing import tally_with_cuts
+from maxdata.data.packing import longest_chat, tally_with_cuts
 from maxdata.data.source_blocks import SourceBlocks
-from maxdata.data.windows import Window, end_slot, target_rows
+from maxdata.data.windows import Window, end_slot, least_blocks, target_rows
 from maxdata.errors import DataError
 from maxdata.log import logger
 
@@ -32,7 +32,9 @@ class Survey:
         self._first_slot = previous.end_slot if previous else 0
         self._first_row = previous.end_row if previous else 0
         self._target_rows = target_rows(0, self.index, config)
+        self._full_rows, self._least_blocks = target_rows(1, 0, config), least_blocks(self._splits, config)
         self._end_slot: int | None = None
+        self._longest_chat = 0
         opened = self._first_slot if previous is None or previous.opened is None else previous.opened
         self._lanes = Lanes(self._splits, config, opened, (previous and previous.waiting) or ())
         self._forecast = self._lanes.forecast()
@@ -64,6 +66,8 @@ class Survey:
         self._take_all()
         if self._first_fault and (why := self._excess()):
             raise DataError(f"{self._blocks.describe_fault(*self._first_fault)}\n{why}")
+        if why := self._long_chats():
+            raise DataError(why)
         return self._window()
 
     def first_fault(self) -> list[str]:
@@ -89,7 +93,11 @@ class Survey:
 
     def _has_news(self) -> bool:
         """Whether the user is told of a fault in this window."""
-        return self._has_warned or bool(self._first_fault and (self._excess() or not self._first_row + self._rows))
+        is_fatal = self._first_fault and (self._excess() or not self._first_row + self._rows)
+        return self._has_warned or bool(is_fatal or self._long_chats())
+
+    def _long_chats(self) -> str | None:
+        return faults.explain_long_chats(self._blocks.name, self._tally, self._longest_chat, self._config)
 
     def _open_ahead(self, asks_again: bool = False) -> None:
         """Of a stream, only the next block is sure to exist."""
@@ -122,7 +130,10 @@ class Survey:
         taken = len(self._taken)
         guess = self._config.data_split_bytes / _GUESSED_BYTES_PER_TOKEN / self._config.max_target_length
         rows_per_block = (self._first_row + self._rows + guess) / (self._first_slot + taken + 1)
-        return taken + int((self._target_rows - self._rows) / rows_per_block) + 1
+        ramp, full = (
+            taken + int((rows - self._rows) / rows_per_block) + 1 for rows in (self._target_rows, self._full_rows)
+        )
+        return max(ramp, min(self._least_blocks, full))
 
     def _take_block(self) -> None:
         number = self._requested[0].block
@@ -136,6 +147,7 @@ class Survey:
         self._checksums.append(block.checksum)
         has_new_damage = any(name not in self._tally for name in block.tally if name.startswith(faults.DAMAGED_PREFIX))
         self._tally += tally_with_cuts(block, self._config)
+        self._longest_chat = max(self._longest_chat, longest_chat(block))
         for fault in block.faults:
             self._first_fault = self._first_fault or (number, fault)
             if fault.is_damage and has_new_damage and not self._excess():
@@ -143,5 +155,6 @@ class Survey:
                 self._has_warned = True
 
         slot = self._first_slot + len(self._taken)
-        if self._end_slot is None and (self._rows >= self._target_rows or not self._lanes.waiting):
+        wanted_rows = self._target_rows if len(self._taken) >= self._least_blocks else self._full_rows
+        if self._end_slot is None and (self._rows >= wanted_rows or not self._lanes.waiting):
             self._end_slot = slot if self._splits.has_streams else end_slot(self._first_slot, slot, len(self._splits))

@@ -18,12 +18,15 @@ import numpy as np
 from maxdata.config import DataConfig
 from maxdata.data.lanes import splits_in_slots
 from maxdata.data.shuffle import derive_key, permute
+from maxdata.data.splits import Splits
 from maxdata.errors import DataError, is_outage
 from maxdata.storage import Location, list_tree, read_document, write_document, writing
 from maxdata.storage.clients import CONNECTIONS
 
 LEDGER_VERSION = 2
 FIRST_WINDOW_TOKENS = 2**21
+_LEAST_BLOCKS, _LEAST_BLOCKS_OF_STREAMS = 16, 64
+_SMALL_SOURCE_SPLITS = 32
 _LOCATED_AT_ONCE = 1024  # So many rows cost NumPy little more than one.
 
 
@@ -107,6 +110,19 @@ def target_rows(epoch: int, index: int, config: DataConfig) -> int:
     return -(-tokens // config.max_target_length)
 
 
+def least_blocks(splits: Splits, config: DataConfig) -> int:
+    """A window of the first epoch that is not yet full has so many, so that even the first draws on all of a source."""
+    if config.order_version == 1 or not config.enable_data_shuffling:
+        return 0
+    return _LEAST_BLOCKS_OF_STREAMS if is_shuffled_whole(splits, config) else _LEAST_BLOCKS
+
+
+def is_shuffled_whole(splits: Splits, config: DataConfig) -> bool:
+    """A stream cannot be sampled. If the source is small, it is read to its end instead."""
+    size = sum(file.size * (1 + file.compressed) for file in splits.files)
+    return config.order_version > 1 and splits.has_streams and size <= _SMALL_SOURCE_SPLITS * config.data_split_bytes
+
+
 def end_slot(first_slot: int, full_at_slot: int, split_count: int) -> int:
     """A short rest of the epoch joins the window, since it would be poorly shuffled on its own."""
     return split_count if 2 * (split_count - full_at_slot) < full_at_slot - first_slot else full_at_slot
@@ -163,6 +179,9 @@ class Ledger:
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             for first_row in set(self._first_rows) - self._windows.keys():
                 pool.submit(self._load, first_row)
+
+    def windows(self) -> list[Window]:
+        return list(filter(None, map(self.last_starting_by, self._first_rows)))
 
     def add(self, window: Window) -> None:
         bisect.insort(self._first_rows, window.first_row)

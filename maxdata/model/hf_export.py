@@ -13,8 +13,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from maxdata.config import ModelConfig
+from maxdata.model.decoder import Parameters
 from maxdata.model.hf_import import INDEX_FILE, SINGLE_FILE
-from maxdata.model.lora import Weights
+from maxdata.model.lora import VOCABULARY_AXES, Weights, with_new_tokens
 from maxdata.model.tensor_names import layer_name, places
 
 SHARD_BYTES = 4 * 10**9
@@ -40,14 +41,26 @@ def write_model(config: ModelConfig, weights: Weights, folder: Path, dtype: str)
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def write_adapter(config: ModelConfig, adapters: Weights, base: str, folder: Path, dtype: str) -> None:
+def write_adapter(config: ModelConfig, parameters: Parameters, base: str, folder: Path, dtype: str) -> None:
     """`base` is a folder, `name@revision` or empty."""
+    weights, adapters = with_new_tokens(config, *parameters)
     tensors = {
         f"base_model.model.{layer_name(config, layer)}.{module}.lora_{factor.upper()}.weight": matrix.T
         for module, factors in adapters.items()
         for factor, stacked in factors.items()
         for layer, matrix in enumerate(np.asarray(stacked))
     }
+    ids, token_modules = list(range(*config.new_token_ids or (0, 0))), {}
+    for place in places(config, weights) if ids else ():
+        if (name := place.path[0]) in VOCABULARY_AXES:
+            module, rows = (
+                place.tensor.removesuffix(".weight"),
+                np.take(np.asarray(weights[name]), ids, VOCABULARY_AXES[name]),
+            )
+            tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = (
+                rows.T if place.is_transposed else rows
+            )
+            token_modules[module.rpartition(".")[2]] = ids
     _save(tensors, folder / "adapter_model.safetensors", dtype)
     name, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
     document = {
@@ -61,7 +74,7 @@ def write_adapter(config: ModelConfig, adapters: Weights, base: str, folder: Pat
         "fan_in_fan_out": config.is_gpt,
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", document)
+    write_json(folder / "adapter_config.json", document | ({"trainable_token_indices": token_modules} if ids else {}))
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

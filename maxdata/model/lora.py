@@ -12,6 +12,9 @@ from maxdata.model.products import product
 
 Weights = dict[str, Any]  # Nested by module; the form in which weights are trained and stored.
 
+NEW_TOKENS = "new_tokens"  # Among the adapters: what is added to these weights for tokens that the model never saw.
+VOCABULARY_AXES = {"embedding": 0, "head": 1}
+
 
 def initial_adapters(config: ModelConfig) -> Weights:
     """Stacked by layer. They change nothing at first."""
@@ -21,7 +24,20 @@ def initial_adapters(config: ModelConfig) -> Weights:
         key = jax.random.fold_in(jax.random.key(config.init_weights_seed), index)
         a = jax.random.uniform(key, (layers, inputs, rank), minval=-1) * inputs**-0.5
         adapters[module] = {"a": a, "b": jnp.zeros((layers, rank, outputs))}
+    if config.lora_rank and config.new_token_ids:
+        shape = len(range(*config.new_token_ids)), config.base_emb_dim
+        names = ["embedding"] if config.logits_via_embedding else list(VOCABULARY_AXES)
+        adapters[NEW_TOKENS] = {f"{name}_rows": jnp.zeros(shape) for name in names}
     return adapters
+
+
+def with_new_tokens(config: ModelConfig, weights: Weights, adapters: Weights) -> tuple[Weights, Weights]:
+    """The weights with the new tokens' rows as trained, and the adapters of the layers."""
+    weights, ids = dict(weights), slice(*config.new_token_ids or (0, 0))
+    for name, rows in adapters.get(NEW_TOKENS, {}).items():
+        weight = weights[name := name.removesuffix("_rows")].astype(rows.dtype)
+        weights[name] = weight.at[:, ids].add(rows.T) if VOCABULARY_AXES[name] else weight.at[ids].add(rows)
+    return weights, {module: adapter for module, adapter in adapters.items() if module != NEW_TOKENS}
 
 
 def adapter_output(config: ModelConfig, adapters: Weights, matrix: Matrix, x: jax.Array) -> jax.Array | None:
@@ -34,6 +50,13 @@ def adapter_output(config: ModelConfig, adapters: Weights, matrix: Matrix, x: ja
 
 def merged(config: ModelConfig, weights: Weights, adapters: Weights, dtype: str | None = None) -> Weights:
     """Adapted weights get the type `dtype`. In bfloat16, part of a small change is rounded away."""
+    stored = weights
+    weights, adapters = with_new_tokens(config, weights, adapters)
+    weights |= {
+        name: weights[name].astype(dtype or stored[name].dtype)
+        for name in VOCABULARY_AXES.keys() & weights.keys()
+        if config.new_token_ids
+    }
     layers = dict(weights["layers"])
     for (name, branch), a, b in _factors(config, adapters):
         layers[name] = layers[name].astype(dtype or layers[name].dtype)

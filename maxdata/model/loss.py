@@ -95,7 +95,8 @@ def _forward(
         losses = (jnp.where(weights > 0, loss, 0) for loss in (log_normaliser - target_logits, log_normaliser**2))
         return head_gradient, (TokenLosses(*losses), hidden_gradient.astype(hidden.dtype))
 
-    zeros = None if config.lora_rank else by_shards(jnp.zeros((hidden.shape[1], *head.shape)), 2)
+    is_frozen = config.lora_rank and not config.new_token_ids
+    zeros = None if is_frozen else by_shards(jnp.zeros((hidden.shape[1], *head.shape)), 2)
     head_gradient, (losses, hidden_gradient) = jax.lax.scan(add_chunk, zeros, (hidden, targets, weights))
     if head_gradient is not None:
         head_gradient = scattered(jnp.sum(head_gradient, axis=0), "head").astype(stored_type)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxdata.config import ModelConfig
 from maxdata.model.attention.cache import Cache
 from maxdata.model.decoder import Parameters, decoder_with, precision_of
+from maxdata.model.lora import with_new_tokens
 
 _CHUNK = 64  # Prompts go in by so many tokens, so one program serves all lengths, in bounded memory.
 
@@ -38,8 +39,18 @@ def choose(logits: jax.Array, key: jax.Array, sampling: Sampling) -> jax.Array:
 
 
 class Sampler:
-    def __init__(self, config: ModelConfig, parameters: Parameters, mesh: Mesh, sampling: Sampling) -> None:
-        self._config, self._parameters, self._sampling = config, parameters, sampling
+    def __init__(
+        self,
+        config: ModelConfig,
+        parameters: Parameters,
+        mesh: Mesh,
+        sampling: Sampling,
+        ids: Collection[int] | None = None,
+    ) -> None:
+        """It draws only from `ids`, since an embedding is often padded with rows that stand for no token."""
+        self._config, self._sampling = config, sampling
+        self._parameters = Parameters(*with_new_tokens(config, *parameters))
+        self._is_token = np.isin(np.arange(config.vocab_size or 0), list(ids)) if ids else True
         everywhere = NamedSharding(mesh, PartitionSpec())
         self._empty_cache = jax.jit(functools.partial(Cache.empty, config), static_argnums=1, out_shardings=everywhere)
         self._step = jax.jit(self._next_tokens, donate_argnums=1, out_shardings=everywhere)
@@ -80,7 +91,7 @@ class Sampler:
         model = decoder_with(self._config, parameters.weights)
         with precision_of(self._config):
             hidden, cache = model.extend(tokens, cache, parameters.adapters)
-            logits = model.logits(hidden[:, -1:])[:, 0]
+            logits = jnp.where(self._is_token, model.logits(hidden[:, -1:])[:, 0], -jnp.inf)
 
         def draw(logits: jax.Array, seed: jax.Array, position: jax.Array) -> jax.Array:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._sampling.seed), seed), position)

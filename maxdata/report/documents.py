@@ -7,6 +7,7 @@ import numpy as np
 
 from maxdata.data.blocks import UNTRAINED
 from maxdata.data.corpus import Corpus
+from maxdata.data.order.successor import Succession
 from maxdata.data.source import Row, Source
 from maxdata.errors import DataError
 
@@ -46,7 +47,7 @@ def read_row(row: Row, corpus: Corpus) -> RowText:
     return RowText(excerpts, len(pieces))
 
 
-def sample_lengths(source: Source, rows_read: int, most_blocks: int) -> np.ndarray:
+def sample_lengths(source: Source | Succession, rows_read: int, most_blocks: int) -> np.ndarray:
     """The tokens of each document in some of the blocks that the run has drawn on."""
     source.reach(rows_read)
     rows = min(rows_read, source.epoch_rows or rows_read)
@@ -54,7 +55,7 @@ def sample_lengths(source: Source, rows_read: int, most_blocks: int) -> np.ndarr
     for place in np.random.default_rng(0).choice(rows, min(rows, _PROBES), replace=False).tolist():
         (row,) = source.locate(place, place + 1)
         if row.block not in lengths:
-            lengths[row.block] = source.blocks.packed(row.block, row.epoch, row.checksum)[0].document_tokens
+            lengths[row.block] = row.source.blocks.packed(row.block, row.epoch, row.checksum)[0].document_tokens
         if len(lengths) == most_blocks:
             break
     return np.concatenate([np.empty(0, np.int32), *lengths.values()])

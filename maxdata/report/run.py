@@ -131,7 +131,7 @@ def _read_data(run: Run, corpus: Corpus, stream: Stream) -> None:
     for source, rows_read in zip(stream.sources, position.source_rows, strict=True):
         with _noting(run.problems):
             if rows_read:
-                require_place(source, corpus)
+                require_place(source.parts[0], corpus)
                 run.lengths[source.settings.name] = sample_lengths(source, rows_read, blocks)
 
 

@@ -4,6 +4,7 @@ from maxdata.storage.access import Access, configure, is_url, keep_secrets
 from maxdata.storage.documents import read_document, without_version, write_document
 from maxdata.storage.files import (
     Location,
+    Readers,
     copy_tree,
     describe,
     join,
@@ -12,6 +13,7 @@ from maxdata.storage.files import (
     open_file,
     publish,
     remove_tree,
+    stamp_of,
     writing,
 )
 from maxdata.storage.remote import Entry, RemotePath, glob_matcher, read_ranges
@@ -20,6 +22,7 @@ __all__ = [
     "Access",
     "Entry",
     "Location",
+    "Readers",
     "RemotePath",
     "configure",
     "copy_tree",
@@ -35,6 +38,7 @@ __all__ = [
     "read_document",
     "read_ranges",
     "remove_tree",
+    "stamp_of",
     "without_version",
     "write_document",
     "writing",

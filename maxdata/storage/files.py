@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from maxdata.errors import DataError
 from maxdata.storage.access import is_url, origin_of
@@ -20,6 +20,21 @@ from maxdata.storage.remote import Entry, RemoteFile, RemotePath
 Location = Path | RemotePath
 
 _ATTEMPTS = 20
+
+
+class Readers(NamedTuple):
+    """Who besides its owner may read a file, as far as the umask allows."""
+
+    everybody: bool = True
+    group: int | None = None
+
+
+_ANYBODY = Readers()
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """An edit can keep the size and put the time of modification back, but not that of the last change."""
+    return f"{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def locate(path: str) -> Location:
@@ -42,7 +57,7 @@ def describe(path: str) -> Entry:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "it is a folder, a pipe or a device, not a file that can be read again", path)
-    return Entry(os.path.basename(path), status.st_size, str(status.st_mtime_ns), status.st_mtime)
+    return Entry(os.path.basename(path), status.st_size, stamp_of(status), status.st_mtime)
 
 
 def open_file(path: str, size: int | None = None) -> BinaryIO:
@@ -93,22 +108,27 @@ def writing(path: Location) -> Iterator[None]:
         ) from None
 
 
-def publish(path: Location, content: bytes, durable: bool = True, overwrite: bool = True) -> None:
+def publish(
+    path: Location, content: bytes, durable: bool = True, overwrite: bool = True, readers: Readers = _ANYBODY
+) -> None:
     """Writes atomically. Several processes may publish the same path at once."""
     with writing(path):
         if isinstance(path, RemotePath):
             return path.write_bytes(content)
         for _ in range(_ATTEMPTS - 1):
             with contextlib.suppress(FileNotFoundError, FileExistsError):  # Someone is deleting the folder.
-                return _publish_once(path, content, durable, overwrite)
-        _publish_once(path, content, durable, overwrite)
+                return _publish_once(path, content, durable, overwrite, readers)
+        _publish_once(path, content, durable, overwrite, readers)
 
 
-def _publish_once(path: Path, content: bytes, durable: bool, overwrite: bool) -> None:
+def _publish_once(path: Path, content: bytes, durable: bool, overwrite: bool, readers: Readers) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        mode = 0o666 if readers.everybody else 0o600 if readers.group is None else 0o640
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if readers.group is not None:
+                _give_to_group(file.fileno(), readers.group)
             file.write(content)
             if durable:
                 file.flush()
@@ -120,3 +140,11 @@ def _publish_once(path: Path, content: bytes, durable: bool, overwrite: bool) ->
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _give_to_group(descriptor: int, group: int) -> None:
+    try:
+        os.fchown(descriptor, -1, group)
+    except OSError:  # We are not in it, or this file system has no owners.
+        with contextlib.suppress(OSError):
+            os.fchmod(descriptor, 0o600)

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 from maxdata.config import BatchConfig, Config, EvalConfig
 from maxdata.config.batch_size import whole_rows
 from maxdata.data.accounting import describe_accounts, take_account
+from maxdata.data.cache import Turns
+from maxdata.data.chat.row_length import with_fitted_rows
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.history import Phase
@@ -20,7 +22,7 @@ from maxdata.distributed import cluster
 from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
-from maxdata.errors import ConfigError
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
 from maxdata.training.by_source import SourceSums, add_rows, evaluation_metrics, token_lengths
@@ -56,7 +58,9 @@ def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
     key = "eval_per_device_batch_size" if config.batch.eval_per_device_batch_size else "per_device_batch_size"
     layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
     revisions = model.folder.read_revisions() if model.folder else {}
-    corpus = eval_corpus(config, revisions, follow_run(config)[0] if data.holds_out else None)
+    corpus = eval_corpus(config, revisions, follow_run(config, fits_rows=False)[0] if data.holds_out else None)
+    if corpus:
+        config, corpus = with_fitted_rows(config, corpus, revisions, Turns(jax.process_index(), jax.process_count()))
     programs = Programs(with_kernel(config, mesh), config.optimizer, mesh, token_lengths(corpus, config.vocab_size))
     with contextlib.closing(Evaluator(config, programs, layout, corpus)) as evaluator:
         return evaluator(model.load(mesh))
@@ -103,6 +107,8 @@ class Evaluator:
         targets, loss, z_loss = (
             sum(sum(result[name]) for result in results) for name in ("row_targets", "row_loss", "row_z_loss")
         )
+        if not targets:
+            raise DataError("The rows that were evaluated are all marked as not to be trained. Raise eval_steps.")
         return {
             "eval/avg_loss": loss / targets,
             "eval/avg_perplexity": perplexity(loss / targets),

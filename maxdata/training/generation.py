@@ -35,7 +35,13 @@ class Generator:
         """One result for each prompt, in their order. `show` takes the text so far, as it grows."""
         encoded = [self._encode(prompt) for prompt in prompts]
         stop_ids = self._model.stop_ids(self._is_chat or any(prompt.is_chat for prompt in prompts))
-        sampler = Sampler(self._model.config.model, self._model.load(mesh), mesh, sampling)
+        sampler = Sampler(
+            self._model.config.model,
+            self._model.load(mesh),
+            mesh,
+            sampling,
+            [*self._tokenizer.pipeline.ids.values(), *stop_ids],
+        )
         for first in range(0, len(prompts), batch_size * _BATCHES_SORTED):
             answers: dict[int, list[int]] = {
                 number: [] for number in range(len(prompts))[first:][: batch_size * _BATCHES_SORTED]
@@ -75,7 +81,9 @@ class Generator:
     def _encode_text(self, text: str) -> np.ndarray:
         tokenizer, adds_bos = self._tokenizer, self._model.added_bos
         ids = tokenizer.encode_prompt(text) if adds_bos is None else tokenizer.encode([text])[0]
-        is_wanted = (adds_bos or not len(ids)) and tokenizer.bos_id is not None
+        if adds_bos is not None and self._model.config.data.special_tokens_in_text is not False:
+            ids = tokenizer.pipeline.encode([text])[0]  # Whoever types a special token into a prompt means it.
+        is_wanted = (adds_bos or not len(ids)) and tokenizer.bos_id not in (None, *ids[:1].tolist())
         return np.concatenate([[tokenizer.bos_id] * is_wanted, ids]).astype(np.int32)
 
     def _text(self, prompt: Prompt, encoded: np.ndarray, ids: list[int]) -> str:

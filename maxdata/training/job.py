@@ -30,8 +30,8 @@ from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState, weight_names
-from maxdata.training.parameters import frozen_weights, load_parameters
-from maxdata.training.progress import Progress
+from maxdata.training.parameters import frozen_weights, grown_like, load_parameters
+from maxdata.training.progress import Progress, saved_model
 from maxdata.training.run_folder import RunFolder
 from maxdata.training.run_lock import locked
 from maxdata.training.sinks import open_sinks
@@ -157,7 +157,14 @@ def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple
         from maxdata.training.checkpoints import restore_state
 
         frozen = frozen_weights(config, start.state_checkpoint, mesh) if progress.frozen else {}
-        return restore_state(start.state_checkpoint, programs.abstract_state, frozen), progress
+        stored = config.model.model_copy(
+            update={"vocab_size": saved_model(Progress.read(start.state_checkpoint)).vocab_size}
+        )
+        if frozen or stored == config.model:
+            return restore_state(start.state_checkpoint, programs.abstract_state, frozen), progress
+        state = restore_state(start.state_checkpoint, Programs(stored, config.optimizer, mesh).abstract_state, {})
+        mu, nu = (grown_like(moment, programs.abstract_state.params, "constant") for moment in (state.mu, state.nu))
+        return TrainState(state.step, grown_like(state.params, programs.abstract_state.params), mu, nu, {}), progress
     if not start.weights_checkpoint and not config.model.load_hf_model:
         return programs.create_state(), progress
     loaded = load_parameters(config, start.weights_checkpoint, mesh)

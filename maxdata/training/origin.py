@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from maxdata.config import Config
+from maxdata.config import Config, ModelConfig
 from maxdata.config.schema import DEFAULT_STEPS
 from maxdata.data.cookbook import Cookbook
-from maxdata.data.corpus import Corpus
+from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Location
 from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.progress import Progress, read_fitting
+from maxdata.training.progress import Progress, read_fitting, saved_model
 from maxdata.training.run_folder import RunFolder
 
 
@@ -41,15 +41,23 @@ class Origin:
     def revisions(self) -> dict[str, str]:
         return self.folder.read_revisions() if self.folder else {}
 
-    def manifest(self) -> Manifest | None:
-        return self.folder.read_manifest() if self.folder else None
+    def open_data(self, config: Config, revisions: dict[str, str], cache_scope: str = "") -> tuple[Config, Corpus]:
+        """The config gains what the run fixed at its first launch. `cache_scope` serves if it has none yet."""
+        manifest = self.folder.read_manifest() if self.folder else None
+        config = manifest.fill_in(config) if manifest else config
+        config = config.with_data(cache_scope=config.data.cache_scope or cache_scope)
+        recorded = manifest.files() if manifest else []
+        return config, open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
 
     def read(self, config: Config, corpus: Corpus | None) -> tuple[Config, Progress | None]:
         """The config with its vocab_size, and the state's progress. Raises if the checkpoint does not fit the model."""
-        config = config.with_vocab_size((corpus.cookbook if corpus else Cookbook(config.data)).vocab_size())
-        if self.weights:
-            read_fitting(self.weights, config.model, with_adapters=False)
-        return config, read_fitting(self.state, config.model, with_adapters=True) if self.state else None
+        cookbook = corpus.cookbook if corpus else Cookbook(config.data)
+        config, least = config.with_vocab_size(cookbook.vocab_size()), cookbook.least_vocab_size()
+        if self.state:
+            config = config.with_model(new_token_ids=saved_model(Progress.read(self.state)).new_token_ids)
+            return config, read_fitting(self.state, config.model, True, least)
+        stored = saved_model(read_fitting(self.weights, config.model, False, least)) if self.weights else None
+        return with_new_token_ids(config, cookbook, stored), None
 
     def hold(self, corpus: Corpus | None, saved: Progress | None) -> tuple[Corpus | None, Manifest | None, list[int]]:
         """The corpus as the checkpoint knew it and then the new sources, its manifest, and the sources that moved."""
@@ -66,6 +74,15 @@ class Origin:
                 "To keep only its weights, use a new run_name and load_parameters_path."
             )
         return corpus, manifest, moved
+
+
+def with_new_token_ids(config: Config, cookbook: Cookbook, stored: ModelConfig | None = None) -> Config:
+    """LoRA must train the rows of the tokens that its frozen weights do not know. `stored` is a checkpoint's model."""
+    if not config.model.lora_rank or not (known := cookbook.known_ids()):
+        return config
+    first = min(known, (stored and stored.vocab_size) or known)
+    size = cookbook.tokenizer.vocab_size
+    return config.with_model(new_token_ids=(first, size) if first < size else None)
 
 
 def plan_history(config: Config, corpus: Corpus | None, saved: Progress | None, devices: int) -> History:

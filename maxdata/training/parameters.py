@@ -13,8 +13,9 @@ from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters, abstract_parameters
+from maxdata.model.growth import grown
 from maxdata.model.hf_import import import_weights
-from maxdata.model.lora import Weights, merged
+from maxdata.model.lora import VOCABULARY_AXES, Weights, merged
 from maxdata.storage import Location, locate
 from maxdata.training.checkpoint_paths import find_checkpoint
 from maxdata.training.progress import FrozenWeights, Progress, lora_keys, saved_model
@@ -66,12 +67,25 @@ def _whole(config: Config, checkpoint: Location | None, mesh: Mesh) -> tuple[Wei
         fingerprint = (progress.frozen.fingerprint + _fingerprint(adapters)) % 2**32  # A merge may round otherwise.
         return merge_adapters(model, Parameters(frozen_weights(config, checkpoint, mesh), adapters)), fingerprint
     logger.info(f"Loading weights from {checkpoint or model.load_hf_model}")
-    if checkpoint:
-        weights = _restore(model.model_copy(update={"lora_rank": 0}), checkpoint, mesh)
+    if checkpoint and progress:
+        stored = model.model_copy(update={"lora_rank": 0, "vocab_size": saved_model(progress).vocab_size})
+        weights = _restore(stored, checkpoint, mesh)
     else:
         pretrained = Pretrained(model.load_hf_model, config.data.hf_access_token)
-        weights = import_weights(model, pretrained, abstract_parameters(model, mesh).weights)
-    return weights, _fingerprint(weights)
+        stored = model.model_copy(update={"vocab_size": min(pretrained.config()["vocab_size"], model.vocab_size or 0)})
+        weights = import_weights(stored, pretrained, abstract_parameters(stored, mesh).weights)
+    fingerprint = _fingerprint(weights)  # Before they grow, since a mean's rounding depends on the mesh.
+    if stored.vocab_size != model.vocab_size:
+        logger.info(f"The embedding grows from {stored.vocab_size:,} to {model.vocab_size:,} rows.")
+        weights = grown_like(weights, abstract_parameters(model, mesh).weights)
+    return weights, fingerprint
+
+
+def grown_like(weights: Weights, abstract: Weights, mode: str = "mean") -> Weights:
+    grow = functools.partial(grown, vocab_size=abstract["embedding"].shape[0], mode=mode)
+    resized = {name: weights[name] for name in VOCABULARY_AXES if name in weights}
+    shardings = {name: abstract[name].sharding for name in resized}
+    return weights | dict(cluster.starting_together(jax.jit(grow, out_shardings=shardings))(resized))
 
 
 def _restore(model: ModelConfig, checkpoint: Location, mesh: Mesh) -> Weights:

@@ -12,7 +12,7 @@ from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.storage import Location, read_document
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 # With another value of these, the weights still fit. Those of RoPE belong here too.
 _ARITHMETIC_KEYS = ("normalization_layer_epsilon", "normalize_embedding_logits", "sliding_window_size")
@@ -61,11 +61,11 @@ def saved_model(progress: Progress) -> ModelConfig:
 
 
 def lora_keys(progress: Progress) -> dict[str, Any]:
-    return saved_model(progress).model_dump(include={"lora_rank", "lora_alpha", "lora_target_modules"})
+    return saved_model(progress).model_dump(include={"lora_rank", "lora_alpha", "lora_target_modules", "new_token_ids"})
 
 
-def read_fitting(checkpoint: Location, model: ModelConfig, with_adapters: bool) -> Progress:
-    """Raises ConfigError if the checkpoint's arrays do not fit the model."""
+def read_fitting(checkpoint: Location, model: ModelConfig, with_adapters: bool, least_vocab_size: int) -> Progress:
+    """Raises ConfigError if the checkpoint's arrays do not fit the model. Its embedding may grow from that size on."""
     progress = Progress.read(checkpoint)
     was, now = (config.load_hf_model for config in (saved_model(progress), model))
     was, now = (name if os.path.isabs(name) else name.partition("@")[0] for name in (was, now))
@@ -79,6 +79,8 @@ def read_fitting(checkpoint: Location, model: ModelConfig, with_adapters: bool) 
         config.architecture() | (config.adaptation() if with_adapters else {})
         for config in (saved_model(progress), model)
     )
+    if least_vocab_size <= saved["vocab_size"] < wanted["vocab_size"]:
+        saved["vocab_size"] = wanted["vocab_size"]
     changed = [key for key in wanted if saved[key] != wanted[key]]
     if unfit := [key for key in changed if key not in _ARITHMETIC_KEYS and not key.startswith("rope_")]:
         changes = "; ".join(f"{key} was {saved[key]} and is now {wanted[key]}" for key in sorted(unfit))

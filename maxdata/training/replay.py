@@ -8,15 +8,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from maxdata.config import Config
+from maxdata.data.chat.row_length import with_fitted_rows
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.finding import documents_of, files_named
 from maxdata.data.gather import Batch
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
-from maxdata.data.stream import Stream
+from maxdata.data.order.correction import with_successors
+from maxdata.data.stream import Position, Stream
 from maxdata.errors import ConfigError, DataError, is_outage
 from maxdata.log import logger
+from maxdata.storage import Location
 from maxdata.training.origin import plan_history
+from maxdata.training.progress import Progress
 from maxdata.training.run_folder import RunFolder
 
 
@@ -62,6 +66,7 @@ class Replay:
         if not history:
             if config.checkpoint.load_full_state_path:
                 logger.warning("The branch has not begun. Taking the rows of a run that had this config from step 0.")
+            config = config.with_length(corpus.config.max_target_length)
             history = plan_history(config, corpus, None, _assumed_devices(config))
         self.corpus, self._history = dataclasses.replace(corpus, stages=history.stages), history
         self._stream = Stream(self.corpus, writes_ledger=corpus.ledger_directory is None)
@@ -83,7 +88,7 @@ class Replay:
                 return
             rows = {place: row for place, row in enumerate(located) if places is None or place in places}
             for row in rows.values():
-                if not self.corpus.sources[self._stream.sources.index(row.source)].root:
+                if not self.corpus.sources[self.corpus.names().index(row.source.settings.name)].root:
                     name = row.source.settings.name
                     raise DataError(f"The run does not know where {name} lies. Name it, with a weight.")
             batch = self._stream.read(list(rows.values()), len(rows))
@@ -124,26 +129,38 @@ def replay(config: Config, steps: Iterable[int], places: Collection[int] | None 
         yield from (row.to_json() for row in replayed.rows(steps, places))
 
 
-def follow_run(config: Config) -> tuple[Corpus, History | None]:
+def follow_run(config: Config, fits_rows: bool = True) -> tuple[Corpus, History | None]:
     """The corpus as the config's run knows it, and that run's history, if it has begun."""
     folder = RunFolder(config.run.directory)
-    history = folder.read_history()
-    manifest = folder.read_manifest() if folder.newest_checkpoint() else None
-    revisions, recorded = folder.read_revisions(), manifest.files() if manifest else []
-    corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
+    history, revisions, checkpoint = folder.read_history(), folder.read_revisions(), folder.newest_checkpoint()
     if history:
         try:
-            held, _ = Manifest.read(folder.manifest).hold(corpus, folder.manifest)
-            data = config.data.model_copy(update={"num_epoch": history.phases[-1].num_epoch})
+            manifest = Manifest.read(folder.manifest)
+            data, recorded = manifest.fill_in(config).data, manifest.files() if checkpoint else []
+            corpus = open_corpus(data, "train", config.run.base_output_directory, revisions, None, recorded)
+            held, _ = manifest.hold(corpus, folder.manifest)
+            data = held.config.model_copy(update={"num_epoch": history.phases[-1].num_epoch})
             history = dataclasses.replace(history, stages=history.stages or list(held.stages))
             is_branch = config.checkpoint.load_full_state_path  # Its earlier weights are the parent's.
-            if is_branch or folder.newest_checkpoint() or _has_same_weights(held, history):
-                return dataclasses.replace(folder.with_ledgers(held), config=data), history
+            if is_branch or checkpoint or _has_same_weights(held, history):
+                return _as_resumed(dataclasses.replace(folder.with_ledgers(held), config=data), checkpoint), history
         except DataError as error:
-            if is_outage(error) or folder.newest_checkpoint():
+            if is_outage(error) or checkpoint:
                 raise
         logger.warning(f"{folder.path} used other data and has no checkpoint. Taking what a new run would read.")
-    return corpus, None
+    corpus = open_corpus(config.data, "train", config.run.base_output_directory, revisions)
+    return (with_fitted_rows(config, corpus, revisions)[1] if fits_rows else corpus), None
+
+
+def _as_resumed(corpus: Corpus, checkpoint: Location | None) -> Corpus:
+    """With the successors that a resume would give to sources that have none."""
+    if not checkpoint or not any(source.began_with_older_reading for source in corpus.sources):
+        return corpus
+    position = Position.from_state(Progress.read(checkpoint).data_position).with_sources(len(corpus.sources))
+    rows = [
+        max(row, source.successor_row or 0) for row, source in zip(position.source_rows, corpus.sources, strict=True)
+    ]
+    return with_successors(corpus, dataclasses.replace(position, source_rows=tuple(rows)))
 
 
 def _has_same_weights(corpus: Corpus, history: History) -> bool:

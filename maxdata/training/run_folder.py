@@ -15,7 +15,7 @@ from maxdata.training.checkpoint_paths import complete_in, newest_in
 from maxdata.training.growing_files import records_from_the_end
 from maxdata.training.progress import Progress
 
-HISTORY_VERSION = 2
+HISTORY_VERSION = 3
 REVISIONS_VERSION = 1
 ACCOUNTING_VERSION = 1
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import uuid
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import jax
 from maxdata.config import Config
 from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
+from maxdata.data.chat.row_length import with_fitted_rows
 from maxdata.data.corpus import Corpus, open_corpus, sources_in_use
 from maxdata.data.files import hub
 from maxdata.data.history import History, Phase
 from maxdata.data.manifest import Manifest
+from maxdata.data.order.correction import with_successors
 from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
 from maxdata.errors import DataError
@@ -50,7 +53,7 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
     if checkpoint := origin.state or origin.weights:
         require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
         check_records(checkpoint)
-    corpus, revisions = _open_data(config, origin)
+    config, corpus, revisions = _open_data(config, origin)
     config, saved = origin.read(config, corpus)
     corpus, manifest, moved = origin.hold(corpus, saved)
     history = plan_history(config, corpus, saved, devices)
@@ -69,11 +72,14 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
     elif jax.process_index() == 0 and corpus:
         folder.clear_ledgers(range(known_sources, len(corpus.sources)))
     cluster.meet("a ready run folder")
-    if corpus and position:
+    if corpus and manifest and position:
+        corpus = with_successors(corpus, Position.from_state(position), _turns())
+        manifest = manifest.with_successors(corpus)
         with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             stream.check(Position.from_state(position))
             for index in moved:  # Other files with the same names and sizes must not take a source's place.
-                stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)
+                if not corpus.sources[index].began_with_older_reading:  # Then its blocks have just been compared.
+                    stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)
     steps = _run_length(config, corpus, history)
     schedule_steps = _schedule_length(config, saved, steps)
     if saved and not resumed:
@@ -95,19 +101,22 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
     return Start(config, corpus, manifest, revisions, progress, steps, origin.state, origin.weights)
 
 
-def _open_data(config: Config, origin: Origin) -> tuple[Corpus | None, dict[str, str]]:
+def _open_data(config: Config, origin: Origin) -> tuple[Config, Corpus | None, dict[str, str]]:
     """Host 0 pins the hub datasets, since a branch may move while the hosts start."""
     if config.data.dataset_type == "synthetic":
-        return None, {}
+        return config, None, {}
     revisions = origin.revisions()
     if jax.process_index() == 0:
         evaluated = config.data.eval_sources if config.evaluation.eval_interval > 0 else ()
         for source in (*sources_in_use(config.data), *evaluated):
             hub.pin(source.files, revisions)
-    revisions = cluster.from_host_0("the hub's revisions", revisions)
-    manifest = origin.manifest()
-    recorded = manifest.files() if manifest else []
-    return open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded), revisions
+    revisions, cache_scope = cluster.from_host_0("the hub's revisions", (revisions, uuid.uuid4().hex))
+    config, corpus = origin.open_data(config, revisions, cache_scope)
+    return *with_fitted_rows(config, corpus, revisions, _turns()), revisions
+
+
+def _turns() -> Turns:
+    return Turns(jax.process_index(), jax.process_count())
 
 
 def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, str], history: History) -> None:
@@ -140,8 +149,7 @@ def _run_length(config: Config, corpus: Corpus | None, history: History) -> int:
         return config.run.steps
     if corpus and corpus.config.num_epoch:
         logger.info("Counting rows, so that the schedule has a length. Set steps to start at once.")
-        turns = Turns(jax.process_index(), jax.process_count())
-        with contextlib.closing(Stream(corpus, turns, writes_ledger=turns.rank == 0)) as stream:
+        with contextlib.closing(Stream(corpus, _turns(), writes_ledger=jax.process_index() == 0)) as stream:
             return history.steps_for(stream.count_rows())
     return default_steps(config)
 

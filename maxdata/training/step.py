@@ -18,7 +18,7 @@ from maxdata.data.digest import digest_lanes
 from maxdata.data.gather import FIELDS
 from maxdata.distributed.layout import BatchLayout
 from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with, initial_weights, precision_of
-from maxdata.model.lora import Weights, initial_adapters
+from maxdata.model.lora import Weights, initial_adapters, with_new_tokens
 from maxdata.model.loss import TokenLosses, summed_loss
 from maxdata.model.sharding import on_each_replica
 from maxdata.training.optimizer import TrainState, apply_gradients, initial_state
@@ -116,9 +116,10 @@ class Programs:
         self, parameters: Parameters, batch: Batch, divisor: jax.Array | int = 1
     ) -> tuple[jax.Array, TokenLosses]:
         batch = jax.tree.map(lambda field: jnp.maximum(field, 0), batch)  # Placeholders become padding.
-        model, is_trained = decoder_with(self._model, parameters.weights), batch["targets_segmentation"] > 0
+        weights, adapters = with_new_tokens(self._model, *parameters)
+        model, is_trained = decoder_with(self._model, weights), batch["targets_segmentation"] > 0
         with precision_of(self._model):
-            hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"], parameters.adapters)
+            hidden = model(batch["inputs"], batch["inputs_position"], batch["inputs_segmentation"], adapters)
             return summed_loss(model, hidden, batch["targets"], is_trained, self._optimizer.z_loss_multiplier, divisor)
 
     def _row_losses(self, microbatches: TokenLosses) -> Metrics:

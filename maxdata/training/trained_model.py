@@ -11,7 +11,7 @@ from maxdata.config.saved_runs import WeightsPlace
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.chat.template import ChatTemplate, find_template, load_chat_template
 from maxdata.data.cookbook import Cookbook
-from maxdata.data.tokenizers import Tokenizer, load_tokenizer
+from maxdata.data.tokenizers import Tokenizer, adds_bos, load_tokenizer
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
@@ -38,7 +38,7 @@ class TrainedModel:
                 )
             if place.is_named:
                 logger.warning(f"{config.run.directory} has no checkpoint, so this is the model before any training.")
-            return cls(config.with_model(lora_rank=0), None, None)
+            return cls(config.with_model(lora_rank=0).with_vocab_size(Cookbook(config.data).vocab_size()), None, None)
         checkpoint = find_checkpoint("load_parameters_path", place.path)
         if step is not None:
             saved = sorted(int(other.name) for other in checkpoint.parent.iterdir() if other.name.isdecimal())
@@ -47,10 +47,12 @@ class TrainedModel:
                     f"There is no checkpoint {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}."
                 )
             checkpoint = find_checkpoint("--step", str(checkpoint.parent / str(step)))
-        config = config.with_vocab_size(Cookbook(config.data).vocab_size())
-        if not config.model.lora_rank:
-            config = config.with_model(**lora_keys(Progress.read(checkpoint)))
-        return cls(config, checkpoint, read_fitting(checkpoint, config.model, with_adapters=True))
+        manifest = RunFolder(checkpoint.parent.parent).read_manifest()
+        config = manifest.fill_in(config).with_data(cache_scope="") if manifest else config
+        cookbook, keys = Cookbook(config.data), lora_keys(Progress.read(checkpoint))
+        config = config.with_vocab_size(cookbook.vocab_size())
+        config = config.with_model(**({"new_token_ids": keys["new_token_ids"]} if config.model.lora_rank else keys))
+        return cls(config, checkpoint, read_fitting(checkpoint, config.model, True, cookbook.least_vocab_size()))
 
     @property
     def folder(self) -> RunFolder | None:
@@ -102,8 +104,17 @@ class TrainedModel:
 
     @property
     def added_bos(self) -> bool | None:
-        """Whether a plain prompt starts with BOS. None leaves that to a pretrained model's own tokenizer."""
-        return None if self.config.model.load_hf_model else self.config.data.add_bos
+        """Whether a plain text starts with BOS. None leaves that to a pretrained model's own tokenizer."""
+        data = self.config.data
+        if not self.tokenizer or (data.load_hf_model == data.tokenizer_path and not self._has_seen_plain_text):
+            return None
+        return adds_bos(data, self.tokenizer)
+
+    @property
+    def _has_seen_plain_text(self) -> bool:
+        accounts = (self.folder and self.folder.read_accounting()) or {"sources": []}
+        has_only_chats = accounts["sources"] and all(each.get("examples") for each in accounts["sources"])
+        return bool(self.folder) and not has_only_chats
 
     def published(self, file: str) -> dict[str, object]:
         """A JSON file of the pretrained model, if there is one."""
@@ -113,5 +124,7 @@ class TrainedModel:
     def stop_ids(self, is_chat: bool) -> list[int]:
         given = (self.published("generation_config.json") or self.published("config.json")).get("eos_token_id")
         ids = [*(given if isinstance(given, list) else [given]), self.tokenizer and self.tokenizer.eos_id]
+        manifest = self.folder and self.folder.read_manifest()
+        ids += [token for source in manifest.sources for token in source["settings"]["eos"]] if manifest else []
         ids += sorted(self.template.end_of_turn_ids) if is_chat else []
         return list(dict.fromkeys(token for token in ids if isinstance(token, int)))

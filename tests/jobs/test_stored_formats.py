@@ -1,12 +1,18 @@
 """What a release stored must open in every later one."""
 
+import contextlib
+import gzip
 import json
+import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from helpers import TESTS, assert_same_run, command, maxdata, metrics, run
+from helpers import TESTS, assert_same_run, column, command, inspect, maxdata, metrics, run
+from maxdata import load_config, make_dataset
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +41,63 @@ def test_a_run_of_format_version_3_goes_on_as_it_would_have():
     shutil.copytree(TESTS / "samples/run-v3", ".", dirs_exist_ok=True)
     assert "Resuming from" in run(command(["train", "stored.yml", "steps=10"], devices=2)).stdout
     assert_same_run(metrics("out/stored"), list(map(json.loads, Path("unbroken.jsonl").read_text().splitlines())))
+
+
+def stored_rows():
+    return [json.loads(line) for line in gzip.decompress(Path("rows.jsonl.gz").read_bytes()).splitlines()]
+
+
+def test_a_run_with_loss_marks_goes_on_with_the_same_rows_and_the_right_mask():
+    """Its held-out chats, cut chats, padded ids and short stages are pinned too."""
+    shutil.copytree(TESTS / "samples/run-v3-marks", ".", dirs_exist_ok=True)
+    for steps in (6, 12):
+        assert "other tokens" not in run(command(["train", "stored.yml", f"steps={steps}"])).stderr
+    rows, masked = inspect("stored.yml", "--steps=0:12"), set()
+    for row, stored in zip(rows, stored_rows(), strict=True):
+        mask = stored["targets_segmentation"]
+        if row["source"] == "ids":
+            mask = [segment * (target == 2) for segment, target in zip(mask, row["targets"], strict=True)]
+        for wrong in re.finditer("WRONG\u0101", "".join(map(chr, row["targets"]))):
+            mask = [segment * (place not in range(*wrong.span())) for place, segment in enumerate(mask)]
+        assert row == stored | {"targets_segmentation": mask}
+        masked |= {row["source"]} if mask != stored["targets_segmentation"] else set()
+    assert masked == {"chats", "ids"}
+    trained = [
+        sum(np.count_nonzero(row["targets_segmentation"]) for row in rows if row["step"] == n) for n in range(12)
+    ]
+    assert column(metrics("out/stored"), "learning/total_weights")[3:] == trained[3:]
+
+
+def test_a_position_of_version_1_keeps_its_order_in_a_loop_of_ones_own():
+    shutil.copytree(TESTS / "samples/run-v3-marks", ".", dirs_exist_ok=True)
+    with contextlib.closing(iter(make_dataset(load_config("stored.yml")))) as batches:
+        batches.set_state({"version": 1, "source_rows": [3, 3, 3]})
+        rows = [row for _ in range(9) for row in next(batches)["inputs"].tolist()]
+        assert batches.get_state()["order_version"] == 1
+    assert rows == column(stored_rows()[9:], "inputs")
+
+
+def test_a_run_whose_tokens_have_changed_loses_no_record_and_repeats_only_changed_blocks(capsys):
+    """Its tokenizer has an added token that the release ignored. One source is in its first epoch, and one past it."""
+    shutil.copytree(TESTS / "samples/run-v3-changed", ".", dirs_exist_ok=True)
+    foretold = inspect("stored.yml", "--steps=5:99")
+    log = run(command(["train", "stored.yml", "steps=9"], hosts=2)).stderr
+    repeated = {name: int(rows) for name, rows in re.findall(r"Source (\w+) gives other.* of (\d+) row", log)}
+    assert repeated.keys() == {"texts", "few"}
+    assert "other tokens" not in run(command(["train", "stored.yml"])).stderr
+    rows = inspect("stored.yml", "--steps=5:99")
+    assert rows == foretold
+    assert sum(column(metrics("out/stored"), "learning/total_weights")[5:]) == sum(
+        sum(row["inputs_segmentation"]) for row in rows
+    )
+    seen = Counter(map(tuple, json.loads(Path("past.json").read_text())))
+    seen.update((row["source"], row["documents"][0]["record"]) for row in rows)
+    for name, records in (("texts", 90), ("few", 14), ("same", 70)):
+        counts = [seen[name, record] for record in range(records)]
+        assert set(counts) <= {3, 4} and counts.count(4) == repeated.get(name, 0) < 10
+    assert sum(repeated.values()) > 0 and any(290 in row["targets"] for row in rows)
+    assert len(inspect("stored.yml", "--find=texts.jsonl.gz:88", "--steps=5:99")) == 3
+    maxdata("inspect", "stored.yml", "--steps=0:5", status=2)
+    assert "cannot be rebuilt" in capsys.readouterr().err
+    maxdata("export", "stored.yml", "--to=model")
+    assert json.loads(Path("model/config.json").read_text())["vocab_size"] == 291

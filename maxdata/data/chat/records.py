@@ -7,23 +7,39 @@ import re
 from collections.abc import Mapping, Sized
 from typing import Any
 
+from maxdata.data.chat.parts import Message, from_parts, is_part_type
 from maxdata.data.extraction import Chat, Extractor, Unusable, as_text, excerpt, unusable
 from maxdata.data.formats import IdsInPlace
-from maxdata.data.formats.chat_fields import CONTEXT, LISTS, SHAPES, TEXT, chat_columns, shapes_among
+from maxdata.data.formats.chat_fields import (
+    CONTEXT,
+    LISTS,
+    MEDIA,
+    REASONING,
+    SHAPES,
+    TEXT,
+    VERDICTS,
+    chat_columns,
+    shapes_among,
+)
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 
-Message = dict[str, Any]
 Field = tuple[str, Any]  # Name and value.
 
+_CALLERS = ("function_call", "tool_call")
 _NAMES_OF_ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bing", "model", "function_call"),
-    "tool": ("tool", "function", "function_response", "observation", "ipython"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bing", "model", *_CALLERS),
+    "tool": ("tool", "function", "function_response", "tool_response", "observation", "ipython"),
 }
 _ROLES = {name: role for role, names in _NAMES_OF_ROLES.items() for name in names}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](\w*).*""", re.DOTALL)
+_SYSTEM = ("system", "system_prompt")
 _MAX_NESTING = 400  # Python's own limit varies with its version, and the rows of a run must not.
+
+
+class _CallTurn(Message):
+    """Its content is a tool call."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +97,7 @@ def opening(field: Field, others: Mapping[str, Any]) -> list[Message]:
 
 def with_setting(messages: list[Message], others: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
     """The messages behind any system message of the record's, and its tools."""
-    name = next((name for name in ("system", "system_prompt") if _is_filled(others.get(name))), None)
+    name = next((name for name in _SYSTEM if _is_filled(others.get(name))), None)
     if name and [message["role"] for message in messages[:1]] != ["system"]:
         messages = [{"role": "system", "content": as_text(name, others[name])}, *messages]
     return messages, as_list("tools", others["tools"]) if _is_filled(others.get("tools")) else []
@@ -117,7 +133,29 @@ def _chat(fields: list[Field], others: Mapping[str, Any]) -> Chat:
         raise unusable(None, f"has fields that JSON cannot hold ({error})", "wrong_type") from None
     if len(text) > MAX_RECORD_BYTES:
         raise Unusable(TOO_LARGE)
-    return Chat(text)
+    extras = extras_of(messages, others) | _verdicts(others, [name for name, _ in fields])
+    return Chat(text, json.dumps(extras, ensure_ascii=False, default=str))
+
+
+def extras_of(messages: list[Message], others: Mapping[str, Any]) -> dict[str, Any]:
+    """What `Conversation` needs besides the messages and the tools."""
+    extras = {name: True for name in MEDIA if _is_filled(others.get(name))}
+    extras |= {name: others[name] for name in ("functions", *REASONING) if _is_text_or_list(others.get(name))}
+    system = next(filter(_is_text_or_list, map(others.get, _SYSTEM)), "")
+    if isinstance(system, str) and system.strip() not in messages[0]["content"]:  # The messages have another.
+        extras["system"] = system  # type: ignore[assignment]
+    return extras | {"call_turns": [number for number, turn in enumerate(messages) if isinstance(turn, _CallTurn)]}
+
+
+def _verdicts(others: Mapping[str, Any], shape: list[str]) -> dict[str, Any]:
+    """A `label` may also be a class. It is a verdict if it is true or false, or 0 beside TRL's own fields."""
+    found = {name: others[name] for name in VERDICTS if _is_filled(others.get(name))}
+    verdicts = ("true", "false", *(("0", "0.0") if shape == ["prompt", "completion"] else ()))
+    return {name: value for name, value in found.items() if name != "label" or str(value).strip().lower() in verdicts}
+
+
+def _is_text_or_list(value: Any) -> bool:
+    return isinstance(value, str | list) and bool(value)
 
 
 def _nests_too_deeply(level: list[Any]) -> bool:
@@ -150,7 +188,8 @@ def as_list(column: str, value: Any) -> list[Any]:
 
 
 def as_messages(column: str, value: Any) -> list[Message]:
-    return [_message(f"{column}.{number}", turn) for number, turn in enumerate(as_list(column, value))]
+    turns = enumerate(as_list(column, value))
+    return [message for number, turn in turns for message in _messages(f"{column}.{number}", turn)]
 
 
 def _with_parsed_arguments(call: Any) -> Any:
@@ -160,7 +199,7 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
-def _message(place: str, turn: Any) -> Message:
+def _messages(place: str, turn: Any) -> list[Message]:
     fields = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
     role_key, content_key = ("role", "content") if "role" in fields else ("from", "value")
     if role_key not in fields:
@@ -176,9 +215,21 @@ def _message(place: str, turn: Any) -> Message:
             as_list(f"{place}.tool_calls", calls) if _is_filled(calls) else [{"type": "function", "function": older}]
         )
         fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
-    content = fields.pop(content_key, "" if "tool_calls" in fields else None)
-    if isinstance(content, list):
-        with contextlib.suppress(KeyError, TypeError):  # Such as an image. The list is then refused as a whole.
-            content = "".join(part if isinstance(part, str) else part["text"] for part in content)
+    content = fields.pop(content_key, "" if "tool_calls" in fields else fields.get("refusal"))
     fields.pop("content", None)
-    return {"role": role, "content": as_text(f"{place}.{content_key}", content), **fields}
+    is_call, is_structured = name.strip().lower() in _CALLERS, isinstance(content, Mapping | list)
+    if is_structured and (is_call or (role == "tool" and not _are_parts(content))):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        return from_parts(f"{place}.{content_key}", {"role": role, "content": "", **fields}, content)
+    message = {"role": role, "content": as_text(f"{place}.{content_key}", content), **fields}
+    return [_CallTurn(message) if is_call else message]
+
+
+def _are_parts(content: Any) -> bool:
+    """A tool's result may also be any JSON."""
+    return isinstance(content, list) and all(isinstance(part, str) or _is_part(part) for part in content)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and ("text" in part or is_part_type(str(part.get("type"))))

@@ -4,9 +4,14 @@ A second copy of the template marks what each pass of a loop writes for an assis
 they are, so it does not matter what the template does to them, or what they say.
 """
 
+import contextlib
+import itertools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from maxdata.data.chat import limits
 
 Messages = list[dict[str, Any]]
 Span = tuple[int, int]
@@ -14,10 +19,17 @@ Span = tuple[int, int]
 _MARK = "\ufdd1{}{}\ufdee"
 _MARKS = re.compile(_MARK.format(r"(\d+)", "([<>])"))
 _SAMPLE = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Quite so"}]
+_SAMPLE_CALL = {"id": "call12345", "type": "function", "function": {"name": "tide", "arguments": {"port": "Oban"}}}
+_SAMPLE_SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "Where"}}, "required": []}
+_SAMPLE_TOOLS = [{"type": "function", "function": {"name": "look", "description": "Up", "parameters": _SAMPLE_SCHEMA}}]
 
 
 class ChatError(ValueError):
-    """The template refuses this chat, or its answers cannot be found."""
+    """The template refuses this chat, loses a part of it, or hides its answers."""
+
+    def __init__(self, reason: str, kind: str = "refused_by_template") -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
 class _Answer(dict[str, Any]):
@@ -36,14 +48,39 @@ class Renderer:
             compile_template(source, _mark_answer),
             names,
         )
-        self._header = self._footer = self.end_of_turn = ""
+        self._header = self._footer = self._opening = self.end_of_turn = self.bridge = ""
+        self._is_prompted = self._wants_text_arguments = self._wants_flat_calls = False
         self._study_sample(special, tools)
+        ends = [self.end_of_turn, self._study_call(special), names.get("eos_token")]
+        self.ends = tuple(dict.fromkeys(filter(None, ends)))  # The tokens that stop an answer, the usual one first.
+        if not self.ends:
+            raise ChatError("it ends an answer with no special token, and the tokenizer has no EOS to add")
+
+    def in_own_form(self, call: Any) -> Any:
+        """A call in OpenAI's form, as this template takes it."""
+        if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+            return call
+        if self._wants_text_arguments and not isinstance(arguments := function.get("arguments", {}), str):
+            function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+        if self._wants_flat_calls:
+            return {key: value for key, value in call.items() if key != "function"} | function
+        return call | {"function": function}
+
+    def before_answer(self, prompt: str, answer: str) -> str:
+        """The prompt up to where the answer starts. Both may hold the opening of its reasoning, or neither a header."""
+        if not self._is_prompted:
+            return prompt + self._header
+        is_shared = self._opening and shared_length(self._opening.lstrip(), answer.lstrip()) > 3
+        return prompt.removesuffix(self._opening) if is_shared else prompt
 
     def render(self, messages: Messages, tools: list[Any] | None, prompts: bool = False, marks: bool = False) -> str:
+        limits.allow(messages)
         try:
             return (self._marking if marks else self._plain).render(
                 self._names, messages=messages, tools=tools, documents=None, add_generation_prompt=prompts
             )
+        except limits.TooMuchWork:
+            raise
         except Exception as error:  # A template can fail in any way that Python can.
             raise ChatError(f"the chat template refuses it: {' '.join(str(error).split())[:300].rstrip('.')}") from None
 
@@ -61,13 +98,6 @@ class Renderer:
                 last = after.end()
             spans.append((start + first, last))
         return spans
-
-    def drops_system_message(self) -> bool:
-        """Some write it only into a chat's last turn, and then only if that is the user's."""
-        try:
-            return "Be brief." not in self.render([{"role": "system", "content": "Be brief."}, *_SAMPLE], None)
-        except ChatError:
-            return False
 
     def _find_turns(self, messages: Messages, tools: list[Any] | None, text: str) -> list[Span]:
         answers = [number for number, message in enumerate(messages) if message.get("role") == "assistant"]
@@ -105,8 +135,24 @@ class Renderer:
         # What the generation prompt leaves to the model belongs to the answer.
         is_prompted = prompt != bare and prompt.startswith(text[:start])
         self._header = header[: shared_length(header, prompt[start:])] if is_prompted else header.rstrip(" ")
+        self._is_prompted = prompt != bare
+        self._opening = prompt[start + len(self._header) :] if is_prompted else ""
+        self.bridge = text[: start + len(self._header)].rpartition(_SAMPLE[0]["content"])[2]
         if end := special.search(text, stop - len(footer)):
             self.end_of_turn, self._footer = end[0], text[end.end() : stop]
+
+    def _study_call(self, special: re.Pattern[str]) -> str:
+        """Learns in which form the template wants a tool call, and gives the token with which it ends one."""
+        for self._wants_flat_calls, self._wants_text_arguments in itertools.product((False, True), repeat=2):
+            messages = [_SAMPLE[0], _SAMPLE[1] | {"content": "", "tool_calls": [self.in_own_form(_SAMPLE_CALL)]}]
+            with contextlib.suppress(ChatError):
+                text = self.render(messages, _SAMPLE_TOOLS)  # type: ignore[arg-type]
+                if "tide" in text and "Oban" in text and "{'port'" not in text:  # Python's form is no JSON.
+                    [(_, stop)] = self.find_answers(messages, _SAMPLE_TOOLS, text)  # type: ignore[arg-type]
+                    ends = (token[0] for token in special.finditer(text, 0, stop) if token.end() == stop)
+                    return next(ends, "") if self.end_of_turn else ""
+        self._wants_flat_calls = self._wants_text_arguments = False
+        return ""
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:

@@ -10,7 +10,9 @@ import jinja2.parser
 import jinja2.sandbox
 import jinja2.utils
 from jinja2 import nodes
+from jinja2.runtime import Context
 
+from maxdata.data.chat import limits
 from maxdata.data.tokenizers.descriptions import GUARD
 
 TODAY = datetime.datetime(2024, 7, 26)  # Rows must not depend on the day. Llama 3 has this date when there is no clock.
@@ -26,10 +28,27 @@ def compile_template(source: str, mark: Callable[[Any, str], str] | None = None)
             for loop in list(tree.find_all(nodes.For)):
                 if isinstance(loop.target, nodes.Name):
                     loop.body = [_write_mark(loop.target.name, "<"), *loop.body, _write_mark(loop.target.name, ">")]
-            tree.set_environment(environment)
+        for loop in tree.find_all(nodes.For):
+            loop.iter = _filtered(loop.iter, "looped")
+        for assignment in tree.find_all(nodes.Assign):
+            assignment.node = _filtered(assignment.node, "weighed")
+        tree.set_environment(environment)
+        limits.allow([])  # Constants are computed now.
         return environment.from_string(tree)
     except jinja2.TemplateSyntaxError as error:
         raise SyntaxError(f"line {error.lineno}: {error.message}") from None
+
+
+class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        limits.before_operator(operator, left, right)
+        return limits.weighed(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        limits.before_call([*arguments, *(value for name, value in options.items() if not name.startswith("_"))])
+        return limits.weighed(super().call(context, function, *arguments, **options))
 
 
 class _Namespace(jinja2.utils.Namespace):
@@ -56,6 +75,10 @@ class _GenerationTag(jinja2.ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
 def _write_mark(variable: str, side: str) -> nodes.Node:
     mark = nodes.Filter(nodes.Name(variable, "load"), "mark", [nodes.Const(side)], [], None, None)
     return nodes.Output([mark]).set_lineno(1)
@@ -69,10 +92,11 @@ def _environment() -> jinja2.Environment:
         text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
         return text.replace(json.dumps(GUARD)[1:-1], GUARD) if ensure_ascii else text
 
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
+    extensions = [_GenerationTag, jinja2.ext.loopcontrols]
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=limits.weighed)
     environment.filters.update(tojson=to_json)
+    environment.filters.update({name: limits.counted(function) for name, function in environment.filters.items()})
+    environment.filters.update(looped=limits.looped, weighed=limits.weighed)
     environment.globals.update(raise_exception=refuse, strftime_now=TODAY.strftime, namespace=_Namespace)
     environment.globals["dict"] = lambda *pairs, **values: dict(*pairs, **values)  # The class has methods that modify.
     del environment.filters["random"], environment.globals["lipsum"]  # Rows must be the same every time.

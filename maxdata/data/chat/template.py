@@ -3,34 +3,47 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxdata.config import DataConfig
-from maxdata.data.chat.rendering import ChatError, Messages, Renderer, shared_length
+from maxdata.data.chat.completeness import TaggedChat
+from maxdata.data.chat.contexts import Context, Contexts
+from maxdata.data.chat.conversation import Conversation, reasoning_of
+from maxdata.data.chat.limits import TooMuchWork
+from maxdata.data.chat.rendering import ChatError, Messages, Renderer, Span, shared_length
+from maxdata.data.documents.special_tokens import map_texts
+from maxdata.data.formats.chat_fields import REASONING
 from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
 from maxdata.data.tokenizers.descriptions import GUARD
 from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE, Settings
 from maxdata.errors import ConfigError
-from maxdata.log import logger
 from maxdata.storage import locate
 
 __all__ = ["ChatError", "ChatTemplate", "find_template", "load_chat_template"]
 
+DEFAULT_NAME = "default"
+_REASONING = " + ('<think>' ~ message.reasoning_content ~ '</think>\\n' if message.reasoning_content else '')"
 # The prompt stops before the space, which most tokenizers join to the next word.
 _DEFAULT = """\
 {{- bos_token if bos_token and bos_token != eos_token else '' }}
 {%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
 {%- for message in messages %}
-    {{- message.role | capitalize + ': ' + message.content | default('') }}
+    {{- message.role | capitalize + ': 'REASONING + message.content | default('') }}
     {%- if message.tool_calls %}{{ ('\\n' if message.content else '') + message.tool_calls | tojson }}{% endif %}
     {{- eos_token + '\\n' if message.role == 'assistant' else '\\n\\n' }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
-_VERSION = 1  # Of the rules for ids and masks.
+{%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}""".replace("REASONING", _REASONING)
 _CONTEXT_CHARACTERS = 32
+
+
+class Example(NamedTuple):
+    """A chat gives one, or one for each answer that needs its own context."""
+
+    ids: np.ndarray
+    is_trained: np.ndarray  # Before the record's own marks, which have no say in how rows are packed.
+    is_unwanted: np.ndarray
 
 
 class ChatTemplate:
@@ -40,40 +53,67 @@ class ChatTemplate:
         """`tool_text` takes the place of `text` for chats with tools."""
         self.text, self.tool_text, self.is_default, self._tokenizer = text, tool_text, is_default, tokenizer
         self._pipeline = pipeline = tokenizer.pipeline
-        self._renderer = Renderer(text, pipeline.names, pipeline.special)
-        self.digest = hashlib.sha256(json.dumps([_VERSION, text, tool_text, pipeline.digest]).encode()).hexdigest()
-        self.end_of_turn = self._renderer.end_of_turn
-        ends = (self.end_of_turn, pipeline.names.get("eos_token"))
-        self.end_of_turn_ids = frozenset(pipeline.ids[name] for name in ends if name)
-        self._tool_renderer = Renderer(tool_text, pipeline.names, pipeline.special, []) if tool_text else self._renderer
+        self._renderer = self._tool_renderer = Renderer(text, pipeline.names, pipeline.any_special)
+        if tool_text:
+            self._tool_renderer = Renderer(tool_text, pipeline.names, pipeline.any_special, [])
+        # Runs store this. Ours stays the same template to those that began before it wrote reasoning.
+        identity = [1, text.replace(_REASONING, "") if is_default else text, tool_text, pipeline.digest]
+        self.digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        self.end_of_turn, self.bridge = self._renderer.end_of_turn, self._renderer.bridge
+        self.end_of_turn_ids = frozenset(pipeline.ids[end] for end in self._renderer.ends + self._tool_renderer.ends)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._tokenizer, self.text, self.tool_text, self.is_default)
 
-    def encode(self, messages: Messages, tools: list[Any] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and for each whether it is part of an assistant turn's text or its end-of-turn token."""
-        renderer, messages, tools = self._prepare(messages, tools)
-        text = renderer.render(messages, tools)
-        places = [place for span in renderer.find_answers(messages, tools, text) for place in span]
-        ids, counts = self._encode_and_count(text, places)
-        mask = np.zeros(len(ids), bool)
-        for start, stop in zip(counts[::2], counts[1::2], strict=True):
-            mask[start:stop] = True
-        return ids, mask
+    def encode(self, chat: Conversation, answers_only: bool = True, is_guarded: bool = False) -> list[Example]:
+        """An answer runs from its header through the token that stops it. Raises ChatError if a part would be lost."""
+        renderer, messages, tools = self._prepare(chat.messages, chat.tools, is_guarded)
+        finder = Contexts(renderer, messages, tools)
+        answers = chat.answers if answers_only else list(finder.spans)
+        tagged = TaggedChat(messages, tools, set(answers) - chat.unwanted)
+        for tries_all in (False, True):
+            whole, *others = finder.find(answers, chat.unwanted, tries_all)
+            is_spare = answers_only and not whole.answers and others and others[0].messages == len(messages)
+            if not (lost := tagged.lost(renderer, others if is_spare else [whole, *others])):
+                first = [] if is_spare else [self._example(whole, chat, None if answers_only else finder.spans)]
+                return [*(self._example(context, chat) for context in reversed(others)), *first]
+        raise ChatError(
+            f"the chat template leaves out {', '.join(lost)}. Set chat_template={DEFAULT_NAME} for maxdata's own, "
+            "which writes every part of a chat, or give another that does",
+            "lost_by_template",
+        )
 
     def encode_prompt(self, messages: Messages, tools: list[Any] | None = None) -> np.ndarray:
         """The ids, with the header of the answer to come."""
         renderer, messages, tools = self._prepare(messages, tools)
-        return self._encode_and_count(renderer.render(messages, tools, prompts=True), [])[0]
+        try:
+            return self._encode_and_count(renderer.render(messages, tools, prompts=True), [])[0]
+        except TooMuchWork as error:
+            raise ChatError(f"the chat template is stopped, as {error}") from None
 
-    def drops_system_message(self) -> bool:
-        return self._renderer.drops_system_message()
+    def _prepare(
+        self, messages: Messages, tools: list[Any] | None, is_guarded: bool = False
+    ) -> tuple[Renderer, Messages, list[Any] | None]:
+        renderer = self._renderer if tools is None else self._tool_renderer
+        messages = [_as_templates_read_it(message, renderer) for message in messages]
+        if not (is_guarded or self._tokenizer.special_tokens_in_text):
+            messages, tools = map_texts(self._pipeline.guard, [messages, tools], with_keys=True)
+        return renderer, messages, tools
 
-    def _prepare(self, messages: Messages, tools: list[Any] | None) -> tuple[Renderer, Messages, list[Any] | None]:
-        messages = [_as_transformers_passes_it(message) for message in messages]
-        if not self._tokenizer.special_tokens_in_text:
-            messages, tools = _map_texts(self._pipeline.guard, [messages, tools])
-        return self._renderer if tools is None else self._tool_renderer, messages, tools
+    def _example(self, context: Context, chat: Conversation, replies: dict[int, Span] | None = None) -> Example:
+        """With `replies`, the places of the assistant's turns, what lies between those is trained too."""
+        spans = sorted(((replies or {}) | context.answers).items())
+        ids, counts = self._encode_and_count(context.text, [place for _, span in spans for place in span])
+        is_trained, is_unwanted = np.full(len(ids), replies is not None), np.zeros(len(ids), bool)
+        previous, end = -1, 0
+        for (number, _), start, stop in zip(spans, counts[::2], counts[1::2], strict=True):
+            is_trained[start:stop], is_unwanted[start:stop] = number in context.answers, number in chat.unwanted
+            is_unwanted[end:start] = not chat.unwanted.isdisjoint(range(previous + 1, number))
+            previous, end = number, stop
+        is_after = not chat.unwanted.isdisjoint(range(previous + 1, len(chat.messages)))
+        is_unwanted[end:] = is_after or len(chat.unwanted) == len(chat.messages)
+        is_trained[:1] = False
+        return Example(ids, is_trained, is_unwanted)
 
     def _encode_and_count(self, text: str, places: list[int]) -> tuple[np.ndarray, list[int]]:
         """The ids, and how many of them lie before each place. `tokenizers` 1.0 gives no offsets.
@@ -109,9 +149,11 @@ class ChatTemplate:
 
 def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate:
     origin, found = find_template(config, tokenizer.settings)
-    if not found:
+    if not found or found == DEFAULT_NAME:
         if "eos_token" not in tokenizer.pipeline.names:
-            raise ConfigError(f"{config.tokenizer_path} has no chat template, and no EOS for ours. Set chat_template.")
+            raise ConfigError(
+                f"{config.tokenizer_path} has no EOS for our chat template. Give another in chat_template."
+            )
         text = _DEFAULT.replace("'Assistant:'", "'Assistant: '") if isinstance(tokenizer, ByteTokenizer) else _DEFAULT
         return ChatTemplate(tokenizer, text, is_default=True)
     if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
@@ -120,19 +162,14 @@ def load_chat_template(config: DataConfig, tokenizer: Tokenizer) -> ChatTemplate
     if not isinstance(named.get("default"), str) or not isinstance(named.get("tool_use", ""), str):
         raise ConfigError(f"{origin} is neither a text nor a list with a template named default. Set chat_template.")
     try:
-        template = ChatTemplate(tokenizer, named["default"], named.get("tool_use"))
+        return ChatTemplate(tokenizer, named["default"], named.get("tool_use"))
     except SyntaxError as error:
         raise ConfigError(f"{origin} is not valid Jinja. Repair {error.msg}") from None
-    except ChatError as error:
+    except (ChatError, TooMuchWork) as error:
         raise ConfigError(
             f"{origin} fails on a chat of one question and one answer: {error}.\n"
             "Give a Jinja template that writes out `messages`, in chat_template or in a file at chat_template_path."
         ) from None
-    if not template.end_of_turn:
-        logger.warning(f"{origin} ends an answer with no special token of this tokenizer, so generating will not stop.")
-    if config.use_sft and template.drops_system_message():
-        logger.warning(f"{origin} leaves the system message out of a finished chat. To keep it, set chat_template.")
-    return template
 
 
 def find_template(config: DataConfig, settings: Settings) -> tuple[str, Any]:
@@ -160,18 +197,11 @@ def _read_file(path: str) -> Any:
     return found["chat_template"]
 
 
-def _as_transformers_passes_it(message: dict[str, Any]) -> dict[str, Any]:
-    """Without empty fields, which tables add, and with its reasoning under the names that templates read."""
+def _as_templates_read_it(message: dict[str, Any], renderer: Renderer) -> dict[str, Any]:
+    """Without empty fields, which tables add, and with its reasoning under each name that templates know."""
     message = {key: value for key, value in message.items() if value is not None}
-    for key in ("reasoning_content", "thinking", "reasoning"):
-        if key in message:
-            return {"thinking": message[key]} | message | {"reasoning_content": message[key]}
+    if message.keys() & REASONING:
+        message |= dict.fromkeys(REASONING, reasoning_of(message) or "")
+    if "tool_calls" in message:
+        message["tool_calls"] = list(map(renderer.in_own_form, message["tool_calls"]))
     return message
-
-
-def _map_texts(change: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_map_texts(change, key): _map_texts(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_texts(change, item) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -17,7 +17,7 @@ from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
 from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
-from maxdata.storage import Entry, RemotePath, describe, glob_matcher, is_url, join
+from maxdata.storage import Entry, RemotePath, describe, glob_matcher, is_url, join, stamp_of
 from maxdata.storage.clients import CONNECTIONS
 
 _SIDE_FILES = re.compile(
@@ -157,7 +157,7 @@ def _walk(folder: str, excluded: tuple[str, ...], ancestors: tuple[str, ...]) ->
 def _describe(path: str, name: str) -> Entry:
     try:
         if stat.S_ISREG((status := os.stat(path)).st_mode):
-            return Entry(name, status.st_size, str(status.st_mtime_ns))
+            return Entry(name, status.st_size, stamp_of(status))
     except OSError as error:
         if is_outage(error):
             raise

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
-from maxdata.data.formats.chat_fields import chat_columns
+from maxdata.data.formats.chat_fields import ID_MARKS, chat_columns
 from maxdata.data.formats.compression import decompressed
 from maxdata.data.formats.records import BadRecord, Record, missing_column
 from maxdata.storage import Entry, describe, open_file
@@ -38,6 +38,8 @@ class ReadOptions:
         """Those to read from a file that has these. It may lack some."""
         if self.columns is None:
             return names
+        if self.wants_ids:
+            return [*self.columns, *(name for name in ID_MARKS if name in names and name not in self.columns)]
         return chat_columns(self.columns, names) if self.use_sft else self.columns
 
     def missing(self, column: str, names: Iterable[str]) -> BadRecord:

@@ -1,4 +1,4 @@
-"""The fields by which a record is known to be a chat."""
+"""The fields by which a record is known to be a chat, and those that mark what of a record is trained."""
 
 from collections.abc import Container
 
@@ -16,6 +16,11 @@ SHAPES = (
 SETTING = ("system", "system_prompt", "history", "tools")  # May lie beside any shape.
 CONTEXT = ("input", "context", "question")  # May follow the prompt of a shape.
 TEXT = ("text",)
+REASONING = ("reasoning_content", "thinking", "reasoning")
+VERDICTS = ("label", "kto_tag", "weight")  # False or 0 says that the answer is a bad one.
+MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+EXTRAS = ("functions", *REASONING, *VERDICTS, *MEDIA)  # These may lie beside any shape too.
+ID_MARKS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "loss_mask", "label_mask")
 
 
 def shapes_among(names: Container[str]) -> list[tuple[str, ...]]:
@@ -31,4 +36,4 @@ def chat_columns(columns: tuple[str, ...], names: Container[str]) -> tuple[str, 
         optional = TEXT + SETTING + (CONTEXT if set(needed) - set(LISTS) else ())
     else:
         return columns
-    return tuple(dict.fromkeys([*needed, *(field for field in optional if field in names)]))
+    return tuple(dict.fromkeys([*needed, *(field for field in optional + EXTRAS if field in names)]))

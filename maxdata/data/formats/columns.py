@@ -1,7 +1,8 @@
 """Turns pyarrow's columns into records, for Parquet and Arrow."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from maxdata.data.formats.base import Part, ReadOptions
@@ -101,7 +102,9 @@ def records_of(batch: Any, paths: Paths, options: ReadOptions) -> Iterator[Recor
         (array if as_bytes == array.type else array.view(as_bytes)).validate(full=True)
     arrays = [_column(batch, path) for path in paths.values()]
     value = _value_without_nulls if options.use_sft and options.columns else _value
-    readers = [_ids if options.wants_ids and _holds_ids(array.type) else value for array in arrays]
+    readers = [
+        _ids if options.wants_ids and _holds_ids(array.type) else _parsing_json(value, array.type) for array in arrays
+    ]
     may_be_too_large = batch.get_total_buffer_size() > MAX_RECORD_BYTES
     for row in range(batch.num_rows):
         if may_be_too_large and _bytes_in_row(arrays, row) > MAX_RECORD_BYTES:
@@ -124,7 +127,26 @@ def _column(batch: Any, path: Sequence[str]) -> Any:
     array = batch.column(path[0])
     for name in path[1:]:
         array = array.flatten()[array.type.get_field_index(name)]  # Unlike `field`, it is null where the struct is.
-    return array.storage if isinstance(array, pa.ExtensionArray) else array
+    return array.storage if isinstance(array, pa.ExtensionArray) and not _is_json(array.type) else array
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _parsing_json(read: Callable[[Any], Any], kind: Any) -> Callable[[Any], Any]:
+    """`datasets` keeps values of mixed shapes as text of the JSON type, at any depth."""
+
+    def parsed(value: Any, kind: Any) -> Any:
+        if isinstance(value, list) and hasattr(kind, "value_type"):
+            return [parsed(item, kind.value_type) for item in value]
+        if isinstance(value, dict):
+            return {name: parsed(item, kind.field(name).type) for name, item in value.items()}
+        with contextlib.suppress(ValueError, RecursionError):  # It leaves plain text as it is.
+            return json.loads(value) if _is_json(kind) and isinstance(value, str) else value
+        return value
+
+    return (lambda scalar: parsed(read(scalar), kind)) if "arrow.json" in str(kind) else read
 
 
 def _without_text(kind: Any) -> Any:

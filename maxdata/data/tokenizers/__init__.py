@@ -11,12 +11,12 @@ from maxdata.config import DataConfig
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.tokenizers import settings
 from maxdata.data.tokenizers.base import ByteTokenizer, Tokenizer
-from maxdata.errors import ConfigError
+from maxdata.errors import ConfigError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Location, is_url, locate
 from maxdata.storage.hub_models import fetch_model_files
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["Tokenizer", "adds_bos", "load_tokenizer", "moved_tokens", "published_tokenizer"]
 
 _MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 # A web server answers for a folder with a page, with nothing, or with a refusal, which may also mean "no such file".
@@ -28,18 +28,67 @@ _CHOICES = (
 
 
 def load_tokenizer(config: DataConfig) -> Tokenizer:
-    name = config.tokenizer_path
-    if not name:
-        raise ConfigError(f"tokenizer_path is empty. {_CHOICES}")
-    if name == BYTE_TOKENIZER:
-        tokenizer: Tokenizer = ByteTokenizer(BYTE_TOKENIZER.encode())
-    else:
-        tokenizer = _open(locate(name) if os.path.isabs(name) or is_url(name) else _download(name, config))
+    tokenizer = _load(config.tokenizer_path, config)
+    known = _ids_known_to_weights(tokenizer, config)
+    if config.new_tokens or known < tokenizer.vocab_size:
+        tokenizer.settle(config.new_tokens, known)
     if config.special_tokens_in_text:
         tokenizer.special_tokens_in_text = True
         tokenizer.digest = hashlib.sha256((tokenizer.digest + tokenizer.pipeline.digest).encode()).hexdigest()
-    if config.special_tokens_in_text or config.use_sft:  # Only these reach the tokens that the settings add.
-        tokenizer.vocab_size = max(tokenizer.vocab_size, tokenizer.pipeline.vocab_size)
+    return tokenizer
+
+
+def adds_bos(config: DataConfig, tokenizer: Tokenizer) -> bool:
+    """Whether a plain text starts with it. A published model gets it only if its own tokenizer adds it."""
+    if config.add_bos is not None or not config.load_hf_model:
+        return config.add_bos is not False
+    return (published_tokenizer(config) or tokenizer).adds_bos()
+
+
+def published_tokenizer(config: DataConfig) -> Tokenizer | None:
+    """That of `load_hf_model`, if it has one and tokenizer_path names another."""
+    if config.load_hf_model in ("", config.tokenizer_path):
+        return None
+    try:
+        return _load(config.load_hf_model, config)
+    except ConfigError as error:
+        if is_outage(error):
+            raise
+        return None
+
+
+def moved_tokens(original: Tokenizer, tokenizer: Tokenizer) -> int:
+    """How many of the original's tokens the other lacks, or gives another id."""
+    return sum(tokenizer.pipeline.ids.get(piece) != token for piece, token in original.pipeline.ids.items())
+
+
+def _ids_known_to_weights(tokenizer: Tokenizer, config: DataConfig) -> int:
+    """A published model knows neither the ids past its embedding, nor those that another tokenizer has added."""
+    rows, original = config.published_vocab_size or tokenizer.vocab_size, published_tokenizer(config)
+    if original and original.vocab_size < tokenizer.vocab_size:
+        if not (moved := moved_tokens(original, tokenizer)):
+            return min(rows, original.vocab_size)
+        if rows < tokenizer.vocab_size:
+            raise ConfigError(
+                f"{config.tokenizer_path} lacks {moved:,} tokens of {config.load_hf_model}, or gives them other ids, "
+                "so the model cannot grow to fit it.\nLeave tokenizer_path out, and add tokens with new_tokens."
+            )
+    return min(rows, tokenizer.vocab_size)
+
+
+def _load(name: str, config: DataConfig) -> Tokenizer:
+    if not name:
+        raise ConfigError(f"tokenizer_path is empty. {_CHOICES}")
+    if name == BYTE_TOKENIZER:
+        return ByteTokenizer(BYTE_TOKENIZER.encode())
+    tokenizer = _open(locate(name) if os.path.isabs(name) or is_url(name) else _download(name, config))
+    if not tokenizer.has_known_rules and config.order_version > 1:  # An earlier run has learnt the ids that it got.
+        raise ConfigError(
+            f"{name} is a tiktoken file of {tokenizer.core_size:,} ranks. Such a file holds neither its pattern nor "
+            "its special tokens, and maxdata knows only Llama 3's.\n"
+            "Give the model's tokenizer.json or hub name, such as gpt2 for r50k."
+        )
+    tokenizer.settle()
     return tokenizer
 
 

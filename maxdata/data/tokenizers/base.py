@@ -3,7 +3,7 @@
 import abc
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -23,9 +23,14 @@ class Tokenizer(abc.ABC):
     """Safe to use from several threads, and pickled as its files' contents."""
 
     vocab_size: int
+    core_size: int  # The ids of the model itself, before any added token.
     bos_id: int | None
     eos_id: int | None
+    has_known_rules = True
     special_tokens_in_text = False
+    new_tokens: tuple[str, ...] = ()
+    first_new_id: int | None = None  # From here on, the tokens are unknown to the weights that a run starts from.
+    settings_digest = ""  # Of what the settings and the new tokens change about the ids.
 
     def __init__(self, content: bytes, files: Mapping[str, bytes] | None = None) -> None:
         """`files` are those that lie beside the model, by name."""
@@ -35,8 +40,32 @@ class Tokenizer(abc.ABC):
         self._making = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: getattr(self, name) for name in ("digest", "vocab_size", "special_tokens_in_text")}
+        names = ("digest", "settings_digest", "vocab_size", "bos_id", "eos_id", "first_new_id", "new_tokens")
+        state = {name: getattr(self, name) for name in (*names, "special_tokens_in_text")}
         return type(self), (self._content, self.settings.files), state
+
+    def settle(self, new_tokens: Sequence[str] = (), first_new_id: int | None = None) -> None:
+        """Takes on the added tokens, the ends and the flags of the settings, which text, chats and exports share."""
+        self.new_tokens, self.first_new_id = tuple(new_tokens), first_new_id
+        self._made.pop("pipeline", None)
+        if self.needs_pipeline():
+            pipeline = self.pipeline
+            self.vocab_size, self.settings_digest = max(self.vocab_size, pipeline.vocab_size), pipeline.ids_digest
+            self.bos_id = pipeline.ids.get(pipeline.names.get("bos_token", ""), self.bos_id)
+            self.eos_id = pipeline.ids.get(pipeline.names.get("eos_token", ""), self.eos_id)
+
+    def needs_pipeline(self) -> bool:
+        """False for a model that has a quicker way to the same ids."""
+        return True
+
+    def adds_bos(self) -> bool:
+        """Whether Transformers starts a text with it. A bare model cannot tell, and such models usually want it."""
+        return not self.needs_pipeline() or self.encode_prompt("a").item(0) == self.bos_id
+
+    def special_names(self) -> list[str]:
+        if self.needs_pipeline():
+            return self.pipeline.special_names
+        return list(self.spellings().marks.values())
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """Ids without BOS or EOS. Text that looks like a special token is ordinary, unless `special_tokens_in_text`."""
@@ -51,7 +80,9 @@ class Tokenizer(abc.ABC):
         return self.pipeline.decode(ids)
 
     def spellings(self) -> Spellings:
-        return self.once("spellings", lambda: spellings_of(self.describe()))
+        return self.once(
+            "spellings", lambda: spellings_of(self.pipeline.exported if self.needs_pipeline() else self.describe())
+        )
 
     @property
     def pipeline(self) -> "Pipeline":
@@ -70,14 +101,20 @@ class Tokenizer(abc.ABC):
     def describe(self) -> Description:
         """The model as a tokenizer.json. Raises ConfigError."""
 
-    @abc.abstractmethod
-    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]: ...
+    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
+        return self.pipeline.encode_ordinary(texts)
 
 
 class ByteTokenizer(Tokenizer):
     """UTF-8 bytes, for runs that need no download."""
 
-    vocab_size, bos_id, eos_id = 258, 256, 257
+    vocab_size, core_size, bos_id, eos_id = 258, 258, 256, 257
+
+    def needs_pipeline(self) -> bool:
+        return bool(self.new_tokens)
+
+    def adds_bos(self) -> bool:
+        return True
 
     def describe(self) -> Description:
         vocabulary = {letter: byte for byte, letter in descriptions.BYTE_LETTERS.items()}
@@ -85,4 +122,6 @@ class ByteTokenizer(Tokenizer):
         return descriptions.byte_level(vocabulary, []) | {"added_tokens": added}
 
     def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
+        if self.new_tokens:
+            return super()._encode_ordinary(texts)
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]

@@ -1,5 +1,6 @@
 """Parts of a tokenizer.json, the form that every kind of tokenizer can take."""
 
+import re
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -16,6 +17,14 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2_PATTERN, LLAMA3_PATTERN = _WORDS.replace("DIGITS", r"\p{N}"), _WORDS.replace("DIGITS", r"\p{N}{1,3}")
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+
+def guarded(token: re.Match[str]) -> str:
+    return GUARD.join(token[0])
 
 
 def added_token(content: str, token: int, **flags: Any) -> Description:

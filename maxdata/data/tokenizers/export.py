@@ -12,6 +12,12 @@ from maxdata.log import logger
 _KEPT_SETTINGS = ("model_max_length", "padding_side")
 
 
+def has_qwens_rules(tokenizer: Tokenizer) -> bool:
+    """Beside a qwen2 model, AutoTokenizer applies them whatever the files say."""
+    qwen = descriptions.byte_level({}, [], descriptions.QWEN2_PATTERN)
+    return all(tokenizer.pipeline.exported.get(step) == qwen[step] for step in ("normalizer", "pre_tokenizer"))
+
+
 def transformers_files(
     tokenizer: Tokenizer,
     chat_template: str | None,
@@ -22,14 +28,13 @@ def transformers_files(
 ) -> dict[str, bytes]:
     """With `add_bos=None`, a text gets the special tokens that the original files give it. Raises ConfigError."""
     pipeline, original = tokenizer.pipeline, tokenizer.settings.values
-    description = dict(pipeline.description)
+    description = dict(pipeline.exported)
     if description["model"].get("dropout"):
         description["model"] = description["model"] | {"dropout": None}
     if add_bos is not None:
-        bos = pipeline.names.get("bos_token") if add_bos else None
+        bos = next((name for name, token in pipeline.ids.items() if add_bos and token == tokenizer.bos_id), None)
         description["post_processor"] = descriptions.surround(pipeline.ids, bos)
-    qwen = descriptions.byte_level({}, [], descriptions.QWEN2_PATTERN)
-    if model_type == "qwen2" and any(description.get(step) != qwen[step] for step in ("normalizer", "pre_tokenizer")):
+    if model_type == "qwen2" and not has_qwens_rules(tokenizer):
         logger.warning(
             "Beside a qwen2 model, AutoTokenizer splits text by Qwen's rules, which are not this tokenizer's. "
             "Load it with PreTrainedTokenizerFast.from_pretrained."

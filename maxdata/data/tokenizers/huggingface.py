@@ -56,21 +56,14 @@ class HuggingFaceTokenizer(Tokenizer):
         description = self.describe()
         vocabulary = vocabulary_of(description)
         added = {token["content"]: token["id"] for token in description.get("added_tokens") or ()}
-        self.vocab_size = max([*vocabulary.values(), *added.values()]) + 1
+        self.core_size = max(vocabulary.values(), default=-1) + 1
+        self.vocab_size = max([self.core_size - 1, *added.values()]) + 1
 
         settings = {key: value for file in NAMING_FILES for key, value in self.settings.read(file).items()}
         self.bos_id, self.eos_id = (_special_id(role, settings, vocabulary | added, added) for role in _USUAL_NAMES)
-        self._places = places_to_cut(description)
-
-    @property
-    def _encoder(self) -> Encoder:
-        return self.once("ordinary", lambda: Encoder(self.describe()))
 
     def describe(self) -> Description:
-        return orjson.loads(self._content)
-
-    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
-        return long_texts.encode_in_pieces(self._encoder, texts, self._places)
+        return self.once("description", lambda: orjson.loads(self._content))
 
 
 def places_to_cut(description: Description) -> re.Pattern[str] | None:

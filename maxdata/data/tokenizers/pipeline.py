@@ -1,11 +1,10 @@
-"""A tokenizer as Transformers 5 runs it: for chats, prompts, decoding and export.
+"""A tokenizer with the settings beside its file: the one way to ids for text, chats, prompts and exports.
 
-Three of its classes keep only the vocabulary and the merges of a tokenizer.json. So these ids can differ from those of
-plain training text, which follow the file.
+It is what Transformers 5 runs, but for one thing. Its GPT2Tokenizer throws away the steps of a tokenizer.json, such as
+SmolLM2's for digits. Models were trained with those, so they stay.
 """
 
 import hashlib
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,6 +17,8 @@ from maxdata.data.tokenizers.huggingface import Encoder, HuggingFaceTokenizer, p
 from maxdata.data.tokenizers.settings import Settings
 from maxdata.errors import ConfigError
 
+_STEPS = ("normalizer", "pre_tokenizer")
+
 
 class Pipeline:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -25,7 +26,7 @@ class Pipeline:
         description = tokenizer.describe()
         vocabulary, present = descriptions.vocabulary_of(description), description.get("added_tokens") or []
         try:
-            added = settings.added_tokens(vocabulary, present)
+            added = settings.added_tokens(vocabulary, present, tokenizer.new_tokens)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"The settings of tokenizer_path list their tokens wrongly ({error}).") from None
         self.ids = vocabulary | {token["content"]: token["id"] for token in added}
@@ -33,18 +34,38 @@ class Pipeline:
         self.vocab_size = max(self._pieces) + 1
         own = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         self.names = settings.token_names({role: self._pieces.get(n) for role, n in own.items() if n is not None})
-        self.description = description | _rebuilt(description, settings)
-        self.description |= {"added_tokens": added, "truncation": None, "padding": None}
-        if not isinstance(tokenizer, HuggingFaceTokenizer):  # A tokenizer.json has the last word on these.
-            if "byte_fallback" in self.description["model"]:  # SentencePiece's leading space is no part of a token.
-                self.description["added_tokens"] = [token | {"normalized": False} for token in added]
+        rebuilt = description | _rebuilt(description, settings)
+        is_file = isinstance(tokenizer, HuggingFaceTokenizer)
+        self.exported = description if is_file and _keeps_own_steps(description, settings) else rebuilt
+        self.exported = self.exported | {"truncation": None, "padding": None}
+        if not is_file:  # A tokenizer.json has the last word on these.
+            if "byte_fallback" in description["model"]:  # SentencePiece's leading space is no part of a token.
+                added = [token | {"normalized": False} for token in added]
             ends = (self.names.get(role) if settings.values.get(f"add_{role}") else None for role in own)
-            self.description["post_processor"] = descriptions.surround(self.ids, *ends)
-        special = sorted((token["content"] for token in added if token["special"]), key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+            self.exported["post_processor"] = descriptions.surround(self.ids, *ends)
+        self.exported["added_tokens"] = added
+        # Runs store this, as part of their template's.
+        self.digest = _digest([[*map(rebuilt.get, _STEPS), added], settings.class_name, self.names])
+
+        # Tokens that the user adds are there to be written in the data, so they are found in any text.
+        first_new = self.vocab_size if tokenizer.first_new_id is None else tokenizer.first_new_id
+        new = {token["content"] for token in added if token["id"] >= first_new} - set(self.names.values())
+        new.update(tokenizer.new_tokens)
+        used: list[Description] = [token | {"special": False} if token["content"] in new else token for token in added]
+        self.description: Description = self.exported | {"added_tokens": used}
+        self.ids_digest = _digest([*map(self.description.get, _STEPS), used])
+        self.alters_text = not all(token["special"] for token in used) or any(
+            self.description.get(step) != description.get(step) for step in _STEPS
+        )
+        self.special_names = [token["content"] for token in used if token["special"]]
+        self.any_special = descriptions.any_of(token["content"] for token in added if token["special"])
+        self._special = descriptions.any_of(self.special_names)
         self.places = places_to_cut(self.description)
-        steps = [self.description.get(step) for step in ("normalizer", "pre_tokenizer", "added_tokens")]
-        self.digest = hashlib.sha256(orjson.dumps([steps, settings.class_name, self.names])).hexdigest()
+
+    def encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
+        """What looks like a special token is text."""
+        encoder = self._once("ordinary", lambda: make_encoder(self.description, reads_special_tokens=False))
+        return long_texts.encode_in_pieces(encoder, texts, self.places)
 
     def encode(self, texts: list[str], is_guarded: bool = False) -> list[np.ndarray]:
         """Special tokens are recognised, and none is added. `is_guarded`: the texts may hold what `guard` gave."""
@@ -58,7 +79,7 @@ class Pipeline:
         return self._encoder().decode([token for token in map(int, ids) if token in self._pieces])
 
     def guard(self, text: str) -> str:
-        return self.special.sub(lambda match: GUARD.join(match[0]), text)
+        return self._special.sub(descriptions.guarded, text)
 
     def _encoder(self) -> Encoder:
         return self._once("special", lambda: make_encoder(self.description))
@@ -84,6 +105,15 @@ def make_encoder(description: Description, reads_special_tokens: bool = True) ->
             f"`tokenizers` cannot run tokenizer_path with its settings: {error}\n"
             "Check its tokenizer_config.json, or try tokenizers 0.23."
         ) from None
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(orjson.dumps(value)).hexdigest()
+
+
+def _keeps_own_steps(description: Description, settings: Settings) -> bool:
+    has_prefix = b'"add_prefix_space":true' in orjson.dumps(description.get("pre_tokenizer"))
+    return settings.class_name == "GPT2Tokenizer" and settings.values.get("add_prefix_space") in (None, has_prefix)
 
 
 def _rebuilt(description: Description, settings: Settings) -> Description:

@@ -41,7 +41,7 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model: bytes, files: Mapping[str, bytes] | None = None) -> None:
         super().__init__(model, files)
         self._reference = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self.vocab_size = self._reference.vocab_size()
+        self.vocab_size = self.core_size = self._reference.vocab_size()
         self.bos_id, self.eos_id = (
             token if token >= 0 else None for token in (self._reference.bos_id(), self._reference.eos_id())
         )
@@ -58,7 +58,24 @@ class SentencePieceTokenizer(Tokenizer):
             )
         return _as_tokenizer_json(model, self.settings.values.get("legacy") is not False)
 
+    def needs_pipeline(self) -> bool:
+        """A model that has no other form can do without, as long as its settings add no token and change no end."""
+        settings = self.settings
+        if not (self.new_tokens or settings.values or settings.read("added_tokens.json")):
+            return False
+        return self.once("needs pipeline", self._settings_need_pipeline) or bool(self.new_tokens)
+
+    def _settings_need_pipeline(self) -> bool:
+        model = _Model(self._content)
+        if not _obstacle(model):
+            return True
+        ids = {piece: token for token, (piece, _, _) in enumerate(model.pieces)}
+        adds_tokens = any(token["content"] not in ids for token in self.settings.added_tokens(ids, []))
+        return adds_tokens or ids.get(self.settings.token_names({}).get("eos_token", ""), self.eos_id) != self.eos_id
+
     def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
+        if self.needs_pipeline() and (self.pipeline.alters_text or self.settings.values.get("legacy") is False):
+            return super()._encode_ordinary(texts)
         fast = self.fast_encoder()
         # Each call decides for itself, so that a block's ids do not depend on what was encoded before.
         sample = [text[:_SAMPLE_CHARACTERS] for text in texts[:: len(texts) // _SAMPLE_TEXTS + 1]]
@@ -76,7 +93,14 @@ class SentencePieceTokenizer(Tokenizer):
 
         return self.once("fast", convert)
 
+    def special_names(self) -> list[str]:
+        if self.needs_pipeline():
+            return super().special_names()
+        return list(_Model(self._content).scores(_Piece.CONTROL, _Piece.UNKNOWN))
+
     def spellings(self) -> Spellings:
+        if self.needs_pipeline():
+            return super().spellings()
         pieces = dict(enumerate(_Model(self._content).pieces))
         marks = {token: piece for token, (piece, _, kind) in pieces.items() if kind in (_Piece.CONTROL, _Piece.UNKNOWN)}
         return Spellings({token: spell(piece) for token, (piece, _, _) in pieces.items() if token not in marks}, marks)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maxdata.data.tokenizers.descriptions import Description, added_token
@@ -57,10 +57,13 @@ class Settings:
         names = {role: _content(token) for role, token in values.items() if role.endswith("_token")}
         return {role: name for role, name in names.items() if name and isinstance(name, str)}
 
-    def added_tokens(self, vocabulary: Mapping[str, int], present: list[Description]) -> list[Description]:
-        """Those that are present, and those that the settings list or name. New ones take the next free ids."""
+    def added_tokens(
+        self, vocabulary: Mapping[str, int], present: list[Description], new: Sequence[str] = ()
+    ) -> list[Description]:
+        """Those that are present, those that the settings list or name, and `new`. Unknown ones take the next ids."""
         extra = self.values.get("extra_special_tokens") or self.values.get("additional_special_tokens") or []
         special = [*self.token_names({}).values(), *map(_content, extra.values() if isinstance(extra, dict) else extra)]
+        special += new
         listed = self.values.get("added_tokens_decoder")
         if listed is None:
             listed = {token: {"content": name} for name, token in self.read("added_tokens.json").items()}

@@ -5,13 +5,11 @@ import hashlib
 import re
 from collections.abc import Mapping
 
-import numpy as np
 import orjson
 
-from maxdata.data.tokenizers import descriptions, long_texts
+from maxdata.data.tokenizers import descriptions
 from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import Description
-from maxdata.data.tokenizers.pipeline import make_encoder
 from maxdata.data.tokenizers.settings import GENERIC_CLASSES, MERGES_FILE
 from maxdata.errors import ConfigError
 from maxdata.log import logger
@@ -31,7 +29,7 @@ class _ByteLevelTokenizer(Tokenizer):
         ids = vocabulary | {token["content"]: token["id"] for token in self._added}
         names = self.settings.token_names({"bos_token": bos, "eos_token": eos})
         self.bos_id, self.eos_id = (ids.get(names.get(role, "")) for role in ("bos_token", "eos_token"))
-        self.vocab_size = max(ids.values()) + 1
+        self.vocab_size, self.core_size = max(ids.values()) + 1, max(vocabulary.values()) + 1
         choices = [self.digest, self._added, self.settings.class_name, self.settings.values.get("add_prefix_space")]
         self.digest = hashlib.sha256(orjson.dumps(choices) + self.settings.files.get(MERGES_FILE, b"")).hexdigest()
 
@@ -41,10 +39,6 @@ class _ByteLevelTokenizer(Tokenizer):
                 f"The tokenizer_class of tokenizer_path is {self.settings.class_name}, whose rules maxdata lacks.\n"
                 "Load it in Transformers and call save_pretrained, which writes a tokenizer.json."
             )
-
-    def _encode_ordinary(self, texts: list[str]) -> list[np.ndarray]:
-        encoder = self.once("ordinary", lambda: make_encoder(self.pipeline.description, reads_special_tokens=False))
-        return long_texts.encode_in_pieces(encoder, texts, self.pipeline.places)
 
 
 class MergesTokenizer(_ByteLevelTokenizer):
@@ -85,10 +79,7 @@ class TiktokenTokenizer(_ByteLevelTokenizer):
         }
         if sorted(vocabulary.values()) != list(range(len(vocabulary))):
             raise ValueError("its ranks have gaps or repeats")
-        if len(vocabulary) != _LLAMA3_RANKS:
-            logger.warning(
-                f"The tiktoken file has {len(vocabulary)} ranks, unlike Llama 3's, but is read by its rules."
-            )
+        self.has_known_rules = len(vocabulary) == _LLAMA3_RANKS
         listed = self.settings.values.get("added_tokens_decoder") or {}
         added = [
             descriptions.added_token(listed[str(token)]["content"] if str(token) in listed else f"<|{name}|>", token)

@@ -1,0 +1,15 @@
+"""Makes room in a trained model for tokens that its tokenizer has gained."""
+
+import jax.numpy as jnp
+
+from maxdata.model.lora import VOCABULARY_AXES, Weights
+
+
+def grown(weights: Weights, vocab_size: int, mode: str = "mean") -> Weights:
+    """A new token starts as the mean of the others, so that it takes little probability from them."""
+    larger = dict(weights)
+    for name in VOCABULARY_AXES.keys() & weights.keys():
+        weight, widths = weights[name], [(0, 0), (0, 0)]
+        widths[VOCABULARY_AXES[name]] = (0, vocab_size - weight.shape[VOCABULARY_AXES[name]])
+        larger[name] = jnp.pad(weight.astype(jnp.float32), widths, mode).astype(weight.dtype)
+    return larger
