@@ -61,7 +61,9 @@ def test_a_transform_sees_a_list_that_has_grown_and_only_a_pure_one_shares_its_b
     for blocked, expected in (("a", ["^b$", "^c$"]), ("ab", ["^c$"])):
         Path("blocked.txt").write_text(blocked)
         assert texts("a.jsonl", "plugins=plugin.py", "record_transform=unblocked") == expected
-    maxdata("prepare", "grain_train_files=a.jsonl", "plugins=plugin.py", "record_transform=unblocked", status=2)
+    assert "Built 0 block" in maxdata(
+        "prepare", "grain_train_files=a.jsonl", "plugins=plugin.py", "record_transform=unblocked"
+    )
     maxdata("prepare", "grain_train_files=a.jsonl", "plugins=plugin.py", "record_transform=titled")
     built = counted_builds(monkeypatch)
     assert texts("a.jsonl", "plugins=plugin.py", "record_transform=titled") == ["^a$", "^c$"]

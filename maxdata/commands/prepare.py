@@ -4,13 +4,18 @@ It uses all cores, and can be interrupted and run again. --shard spreads it over
 """
 
 import argparse
+import dataclasses
 import re
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from maxdata.commands.arguments import add_config_arguments, config_from
-from maxdata.errors import ConfigError
+from maxdata.data.plugins import is_pure
 from maxdata.log import logger
+
+if TYPE_CHECKING:
+    from maxdata.data.corpus import Corpus
 
 _LOG_PERIOD_SECONDS = 30
 
@@ -28,22 +33,17 @@ def run(arguments: argparse.Namespace) -> int:
     from maxdata.data.accounting import describe_cuts
     from maxdata.data.corpus import open_corpus
     from maxdata.data.faults import damaged_files
-    from maxdata.data.plugins import is_pure
     from maxdata.data.preparation import Preparation
     from maxdata.training.replay import follow_run
     from maxdata.training.run_folder import RunFolder
 
     corpus, history = follow_run(config, fits_rows=False)
-    for source in corpus.sources:
-        if not history and not is_pure(source.settings.transform):
-            raise ConfigError(
-                f"The transform {source.settings.transform} may read more than its records, so each run builds its "
-                "own blocks with it.\nIf it does not, register it with @maxdata.register_transform(is_pure=True)."
-            )
     corpora = [corpus.with_length(corpus.config.longest_row or corpus.config.max_target_length)]
     if config.evaluation.eval_interval > 0:
         revisions = RunFolder(config.run.directory).read_revisions()
         corpora.append(open_corpus(corpora[0].config, "eval", config.run.base_output_directory, revisions, corpora[0]))
+    if not history:
+        corpora = list(map(_without_own_blocks, corpora))
     preparation = Preparation(corpora, *arguments.shard)
     built = found = size = tokens = 0
     columns = progress.BarColumn(), progress.DownloadColumn(), "{task.description}", progress.TimeRemainingColumn()
@@ -68,6 +68,17 @@ def run(arguments: argparse.Namespace) -> int:
             logger.warning(f"{name} is damaged. What cannot be read is skipped.")
     logger.info(f"Built {built:,} block(s) and found {found:,}: {decimal(size)} in {config.data.data_cache_dir}")
     return 0
+
+
+def _without_own_blocks(corpus: "Corpus") -> "Corpus":
+    """Leaves out the sources whose blocks no later run could use."""
+    for source in corpus.sources:
+        if not is_pure(source.settings.transform):
+            logger.warning(
+                f"{source.settings.name} is left to training, since {source.settings.transform} may read more than its "
+                "records. If it does not, register it with @maxdata.register_transform(is_pure=True)."
+            )
+    return dataclasses.replace(corpus, sources=[each for each in corpus.sources if is_pure(each.settings.transform)])
 
 
 def _shard(text: str) -> tuple[int, int]:
