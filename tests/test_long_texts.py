@@ -15,6 +15,7 @@ from helpers import WORDS, run, sentences, write_sentencepiece
 from maxdata import load_config
 from maxdata.data.tokenizers import load_tokenizer, long_texts, sentencepiece_model
 from maxdata.data.tokenizers.huggingface import Encoder, HuggingFaceTokenizer
+from maxdata.data.tokenizers.pipeline import make_encoder
 from maxdata.data.tokenizers.sentencepiece_model import SentencePieceTokenizer
 
 LLAMA_SETTINGS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
@@ -158,10 +159,11 @@ def test_f2_the_work_is_linear_where_every_cut_fails(small_pieces):
 @pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M", "t5-small"])
 def test_f2_published_tokenizers_give_the_ids_of_the_whole_text(name, small_pieces):
     tokenizer = load_tokenizer(load_config("base.yml", f"tokenizer_path={name}").data)
+    whole = make_encoder(tokenizer.pipeline.description, reads_special_tokens=False)
 
     @given(texts_of(*WORDS, *" \n\t1a=.'ﬁ語", "'ll", "e\u0301", " the", "\r\n"))
     def check(text):
-        assert_ids_of_the_whole(tokenizer, tokenizer._encoder, text)
+        assert_ids_of_the_whole(tokenizer, whole, text)
         text = text.replace("the", tokenizer.pipeline.names["eos_token"])
         assert_ids_of_the_whole(tokenizer.pipeline, tokenizer.pipeline._encoder(), text)
 

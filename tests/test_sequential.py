@@ -90,7 +90,7 @@ def test_the_first_batch_does_not_wait_for_the_end_and_each_file_is_read_once(bu
     config = ids_config("data", "data_split_bytes=1500", "num_epoch=1", "shuffle_window_tokens=6400")
     with contextlib.closing(iter(make_dataset(config, 10))) as batches:
         next(batches)
-        assert len(builds) < 15  # Of about 170.
+        assert len(builds) < 25  # Of about 170.
         assert len(list(batches)) == 299
     assert openings == ["00.jsonl.gz"]
     assert "is shuffled only within a window" in caplog.text

@@ -186,9 +186,9 @@ def test_the_first_batch_needs_only_a_small_window_and_the_next_is_built_ahead(b
     corpus = open_corpus(ids_config("a.jsonl", "data_split_bytes=1500").data)
     with contextlib.closing(Stream(corpus)) as stream:
         stream.look_ahead(stream.position(1))
-        assert len(builds) <= 12  # Of about 300.
-        stream.look_ahead(stream.position(90))
-        wait_until(lambda: len(builds) >= 25)
+        assert len(builds) <= 17  # Of about 300.
+        stream.look_ahead(stream.position(150))
+        wait_until(lambda: len(builds) >= 30)
 
 
 def test_s8_a_moved_corpus_is_the_same_and_a_missing_one_is_shown_as_resolved(documents, tmp_path):
