@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from helpers import CODECS, accounts, byte_ids, compress, read_documents, run, sentences, write_jsonl
 from maxdata import DataError, load_config
-from maxdata.data.formats import FORMATS, DamagedFile, Part, encodings, json_array, lines
+from maxdata.data.formats import FORMATS, DamagedFile, Part, json_array, lines
+from maxdata.storage import text as decoding
 
 TEXTS = sentences(60)
 SMALL = "data_split_bytes=400"
@@ -181,7 +182,7 @@ def test_dots_lead_into_nested_fields():
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
 def test_f6_text_splits_the_same_however_it_was_saved(encoding, newline, is_compressed, monkeypatch):
-    monkeypatch.setattr(encodings, "_READ_BYTES", 5)
+    monkeypatch.setattr(decoding, "_READ_BYTES", 5)
     Path("a.txt").write_text("\n one\ntwo\n \t\n\n\nthree\n<end>\nfour<end><end>\n", encoding, newline=newline)
     path = compress("a.txt") if is_compressed else "a.txt"
     for setting, expected in {
@@ -203,7 +204,7 @@ def test_chunks_split_where_the_whole_would(content, size):
 
 def test_an_overlong_line_in_a_stream_is_one_bad_record(monkeypatch):
     monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 100)
-    monkeypatch.setattr(encodings, "_READ_BYTES", 30)
+    monkeypatch.setattr(decoding, "_READ_BYTES", 30)
     records = FORMATS["jsonl"].read(Part(str(compress(write_jsonl("a.jsonl", ["a", "b" * 1000, "c"])))))
     assert [getattr(record, "kind", None) or record["text"] for record in records] == ["a", "too_large", "c"]
 

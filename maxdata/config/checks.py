@@ -20,7 +20,7 @@ def check_across_sections(config: Config, given: set[str]) -> None:
         raise ConfigError("lora_rank adapts a trained model. Name one in load_hf_model or load_parameters_path.")
     for key in sorted(given & {"dataset_path", "dataset_name"}):
         if data.dataset_type == "grain" and not given & _FILE_KEYS:
-            raise ConfigError(f"{key} is for MaxText's TFDS pipeline, which maxdata lacks. Set grain_train_files.")
+            raise ConfigError(f"{key} is read only with dataset_type=tfds. Add that, or set grain_train_files.")
     if 0 < config.batch.expansion_factor_real_data < 1:
         logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
     if data.dataset_type == "synthetic":

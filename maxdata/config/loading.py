@@ -16,6 +16,7 @@ from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
 from maxdata.config.model_files import with_model
 from maxdata.config.paths import resolve_paths
 from maxdata.config.schema import KEYS, SECTIONS, Config, ModelConfig
+from maxdata.config.tfds import with_tfds_files
 from maxdata.config.values import canonical, for_type
 from maxdata.errors import ConfigError
 from maxdata.storage import Access, configure
@@ -51,6 +52,7 @@ def to_yaml(config: Config) -> str:
 
 
 def _validate(settings: Settings, trains: bool) -> Config:
+    settings = with_tfds_files(settings)
     values: dict[str, Any] = {}
     mistakes = []
     for key, setting in settings.items():

@@ -50,7 +50,7 @@ WITHOUT_EFFECT = (
     "step_deviation_interval_seconds",
     "vertex_tensorboard_project",
     "vertex_tensorboard_region",
-    # Read only by MaxText's TFDS pipeline.
+    # These count only with dataset_type=tfds, which tfds.py has turned into files by now.
     "dataset_name",
     "dataset_path",
     "eval_dataset_name",
@@ -75,8 +75,11 @@ WITHOUT_EFFECT = (
     "enable_dropout",
     # Other ways to compute the same.
     "allow_split_physical_axes",
+    "enable_nnx",
     "fused_mlp",
     "fused_qkv",
+    "pure_nnx",
+    "pure_nnx_decoder",
     "use_iota_embed",
     "use_tunix_gradient_accumulation",
 )
@@ -100,7 +103,7 @@ _ALSO_ACCEPTED: dict[str, tuple[Any, ...]] = {
 }
 _LACKING_VALUES = {
     "attention": ("paged",),
-    "dataset_type": ("tfds", "c4_mlperf", "olmo_grain"),
+    "dataset_type": ("c4_mlperf", "olmo_grain"),
     "rope_type": ("yarn",),
     "remat_policy": ("custom", "qkv_proj_offloaded", "minimal_offloaded", "save_dot_with_context_except_mlp"),
 }

@@ -6,6 +6,8 @@ from collections.abc import Generator, Mapping
 
 from maxdata.data.extraction import Chat, Extractor
 from maxdata.data.formats import BadRecord, DamagedFile, File, Format, IdsInPlace, Part
+from maxdata.data.formats.content import POINTER_BYTES, refuse_pointer
+from maxdata.data.formats.limits import MOST_EMPTY_RECORDS, check_emptiness
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE
 from maxdata.data.splits import Split
 from maxdata.errors import DataError, MaxdataError
@@ -75,13 +77,23 @@ def _weight(content: Content) -> int:
     return MAX_RECORD_BYTES if content == TOO_LARGE else _BYTES_PER_RECORD
 
 
+def _is_empty(content: Content) -> bool:
+    if isinstance(content, str):
+        return not content
+    return isinstance(content, BadRecord) or (isinstance(content, IdsInPlace) and len(content.ids) < 2)
+
+
 def _contents(part: Part, format: Format, extract: Extractor) -> Generator[Content]:
     """Ends with the DamagedFile, if there is one."""
-    damage = None
+    damage, empty = None, 0
     try:
         try:
-            if not part.size and (format.name != "text" or (part.file and part.file.compressed)):
+            if not part.size and (format.kind != "text" or (part.file and part.file.compressed)):
                 raise DamagedFile("it has 0 bytes")
+            if part.size in POINTER_BYTES:  # Among many files, none was opened when they were listed.
+                with part.open() as file:
+                    refuse_pointer(part.path, file.read(part.size))
+            may_expand = format.streamed or bool(part.file and part.file.compressed)
             for index, record in enumerate(format.read(part)):
                 try:
                     content = extract(record)
@@ -91,6 +103,8 @@ def _contents(part: Part, format: Format, extract: Extractor) -> Generator[Conte
                     place = format.describe_record(part, format.records_before(part) + index)
                     raise DataError(f"{part.path}, {place}: the transform failed with {error!r}.") from error
                 yield content
+                if may_expand and _is_empty(content):
+                    check_emptiness(empty := empty + 1, index + 1, MOST_EMPTY_RECORDS)
         except DamagedFile as error:
             damage = DamagedFile(error.reason, error.is_cut_short)  # Without the frames that the first one holds.
     except OSError as error:

@@ -61,6 +61,8 @@ class Cookbook:
         options = dataclasses.replace(
             options, expected_columns=expected, tsv_quoting=source.tsv_quoting, use_sft=use_sft
         )
+        options = dataclasses.replace(options, file_type=source.format or "", token_dtype=source.token_dtype or "int64")
+        options = dataclasses.replace(options, separator_id=source.document_separator_id)
         formats = {name: plugins.find_format(name) for name in sorted({file.format for file in files})}
         vocab_size = self._limit_of_ids() if wants_ids else None
         token_dtype = source.token_dtype if wants_ids and source.token_dtype else "int64"

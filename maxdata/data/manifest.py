@@ -8,12 +8,11 @@ from typing import Any
 
 from maxdata.config import SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
-from maxdata.data.files.listing import is_side_file
 from maxdata.data.formats import File
 from maxdata.data.mixture import Stage
-from maxdata.errors import DataError, is_outage
+from maxdata.errors import DataError
 from maxdata.log import logger
-from maxdata.storage import Location, describe, join, read_document, write_document
+from maxdata.storage import Location, join, read_document, write_document
 
 VERSION = 2  # Also the version of the row order, which is that of version 1 wherever that had one.
 
@@ -181,14 +180,6 @@ def _readable(files: list[File], record: Record) -> list[File]:
 
 def _as_recorded(source: SourceFiles, record: Record, corpus: Corpus, changes: list[str]) -> SourceFiles:
     found = {file.name: file for file in source.files}
-    for name, _, kind, *_ in record["files"]:
-        if name not in found and is_side_file(name):  # An earlier release may have read it.
-            try:
-                entry = describe(join(source.root, name))
-                found[name] = File(name, entry.size, entry.stamp, kind)
-            except OSError as error:
-                if is_outage(error):
-                    raise
     files = _files(record, {name: file.stamp for name, file in found.items()})  # How formats are told may change.
     for file in files:
         now, path = found.pop(file.name, None), join(source.root, file.name)

@@ -45,7 +45,7 @@ def read_prompts(pattern: str) -> list[Prompt]:
 
 
 def _records(pattern: str) -> Iterator[tuple[Record, str]]:
-    options = ReadOptions(None, text_split="line", expected_columns=_FIELDS)
+    options = ReadOptions(None, text_split="line", expected_columns=_FIELDS, file_type="text")
     root, files = list_files(SourceConfig("prompts", pattern, text_split="line"), (), split_bytes=2**62)
     for file in files:
         format, part = (

@@ -42,8 +42,8 @@ class Recipe:
 
     def identity(self) -> dict[str, Any]:
         """Runs store this. Settings that came after the first release appear only when they are used."""
-        has_text_files = "text" in self.formats
-        is_delimited = bool(self.formats.keys() & {"csv", "tsv"})
+        has_text_files = any(format.kind == "text" or format.is_archive for format in self.formats.values())
+        is_delimited = any(format.kind in ("csv", "tsv") or format.is_archive for format in self.formats.values())
         later = {
             "text_split": has_text_files and self.options.text_split != "file" and self.options.text_split,
             "text_delimiter": has_text_files and self.options.text_delimiter,

@@ -45,11 +45,11 @@ def describe(path: str) -> Entry:
     return Entry(os.path.basename(path), status.st_size, str(status.st_mtime_ns), status.st_mtime)
 
 
-def open_file(path: str, size: int | None = None) -> BinaryIO:
-    """For reading, with `seek`. A known `size` saves a remote file one request."""
+def open_file(path: str, size: int | None = None, stamp: str = "") -> BinaryIO:
+    """For reading, with `seek`. A known `size` saves a remote file one request. A web server must keep to `stamp`."""
     if not is_url(path):
         return open(path, "rb")
-    return cast(BinaryIO, RemoteFile(RemotePath(path), describe(path).size if size is None else size))
+    return cast(BinaryIO, RemoteFile(RemotePath(path), describe(path).size if size is None else size, stamp))
 
 
 def list_tree(folder: Location) -> list[Entry]:

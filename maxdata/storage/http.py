@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import re
 import string
 import urllib.parse
 from typing import Any, Self
@@ -15,6 +16,11 @@ from maxdata.storage import access
 from maxdata.storage.retries import Refusal
 
 _SKIP_BYTES = 2**20
+_REPLACED = "it was replaced while in use, and old and new contents must not mix"
+
+
+def _validator(headers: Any) -> str:
+    return str(headers.get("ETag") or headers.get("Last-Modified", ""))
 
 
 class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
@@ -76,14 +82,18 @@ class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
             raise Refusal(errno.ENOTSUP, "it is a web page, not a file of data")
         if not size.isdecimal():
             raise Refusal(errno.ENOTSUP, "the server does not tell its size; download it first")
-        stamp = headers.get("ETag") or headers.get("Last-Modified", "")
-        return {"name": url, "type": "file", "size": int(size), "ETag": stamp}
+        return {"name": url, "type": "file", "size": int(size), "validator": _validator(headers)}
 
     async def _cat_file(
-        self, url: str, start: int = 0, end: int | None = None, size: int | None = None, **_: Any
+        self, url: str, start: int = 0, end: int | None = None, size: int | None = None, stamp: str = "", **_: Any
     ) -> bytes:
+        """`stamp` starts with the validator that the file had when it was listed."""
         wanted = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
+        if strong_tag := re.match(r'"[^"]*"', stamp):  # A weak one never matches.
+            wanted["If-Match"] = strong_tag[0]
         async with await self._fetch(url, **wanted) as response:
+            if response.status == 412:
+                raise Refusal(errno.ESTALE, _REPLACED)
             self._check(response)
             if response.status == 206 and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise ConnectionError("another range than was asked for")
@@ -92,6 +102,9 @@ class RangeCheckingHttp(HTTPFileSystem):  # type: ignore[misc]
             is_page = response.content_type == "text/html" and ".htm" not in url.lower()
             if size is not None and (is_page or (whole.isdecimal() and int(whole) != size)):
                 raise ConnectionError(f"a web page, or another file than the one of {size} bytes that was listed")
+            now = _validator(response.headers).removeprefix("W/")
+            if stamp.strip() and now and not f"{stamp} ".removeprefix("W/").startswith(f"{now} "):
+                raise Refusal(errno.ESTALE, _REPLACED)  # Not every server heeds If-Match.
             if response.status == 206 or end is None:
                 return bytes(await response.read())
             if start > _SKIP_BYTES and not self._has_warned:

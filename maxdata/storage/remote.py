@@ -85,13 +85,14 @@ class RemotePath:
     def read_bytes(self) -> bytes:
         return bytes(self._call("cat_file", timeouts=_LISTING_TIMEOUTS if self.url.startswith("http") else 1))
 
-    def read_range(self, start: int, stop: int, size: int | None = None) -> bytes:
-        """Raises EOFError if the object ends before `stop`. A web server's answer must be of a file of `size` bytes."""
+    def read_range(self, start: int, stop: int, size: int | None = None, stamp: str = "") -> bytes:
+        """Raises EOFError if the object ends before `stop`. A web server's file must have this `size` and `stamp`."""
         if stop - start > _MOST_READ_BYTES:
             edges = range(start, stop, _MOST_READ_BYTES)
-            return b"".join(self.read_range(edge, min(edge + _MOST_READ_BYTES, stop), size) for edge in edges)
+            return b"".join(self.read_range(edge, min(edge + _MOST_READ_BYTES, stop), size, stamp) for edge in edges)
 
         expected: dict[str, Any] = {"size": size} if self.url.startswith(("http", "hf")) else {}
+        expected |= {"stamp": stamp} if self.url.startswith("http") else {}
 
         def attempt() -> bytes | None:
             try:
@@ -144,8 +145,8 @@ class RemotePath:
 class RemoteFile(io.RawIOBase):
     """Reads by ranges. It fetches further ahead the longer it is read straight on."""
 
-    def __init__(self, path: RemotePath, size: int) -> None:
-        self.name, self._path, self._size = path.url, path, size
+    def __init__(self, path: RemotePath, size: int, stamp: str = "") -> None:
+        self.name, self._path, self._size, self._stamp = path.url, path, size, stamp
         self._position = self._buffer_start = self._run_bytes = 0
         self._buffer = b""
 
@@ -175,7 +176,7 @@ class RemoteFile(io.RawIOBase):
             ahead = min(max(self._run_bytes, _LEAST_READ_BYTES), _MOST_READ_BYTES)
             try:
                 end = min(max(stop, start + ahead), self._size)
-                fetched = self._path.read_range(start + len(kept), end, self._size)
+                fetched = self._path.read_range(start + len(kept), end, self._size, self._stamp)
             except EOFError:
                 raise OSError(errno.ENODATA, "it has shrunk since it was listed", self.name) from None
             self._buffer_start, self._buffer = start, kept + fetched
@@ -210,7 +211,7 @@ def _entry(name: str, info: dict[str, Any]) -> Entry:
     stamp = next((info[key] for key in ("ETag", "generation", "etag") if info.get(key)), "")
     modified = info.get("LastModified") or info.get("mtime")
     seconds = modified.timestamp() if isinstance(modified, datetime.datetime) else 0.0
-    return Entry(name, int(info["size"]), str(stamp).strip('"'), seconds)
+    return Entry(name, int(info["size"]), info.get("validator") or str(stamp).strip('"'), seconds)
 
 
 def glob_matcher(pattern: str) -> Callable[[str], object]:

@@ -4,25 +4,29 @@ import collections
 import dataclasses
 import posixpath
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
+from maxdata.config import SourceConfig
+from maxdata.data.formats import File
+from maxdata.data.formats.companions import find
+from maxdata.data.formats.content import plain_name
+from maxdata.data.formats.names import SPLIT_WORDS
 from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.storage import Entry, RemotePath, glob_matcher, join, open_file
+from maxdata.storage.text import decode_text
 
 _MOST_CARD_BYTES = 2**24
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
 _SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}[^/]*")
-_KINDS = ("parquet", "arrow", "json", "csv", "tsv", "tfrecord", "txt")  # Among equally many files, the first wins.
-_DATA_NAME = re.compile(rf"\.(?:nd)?({'|'.join(_KINDS)})[ls]?(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+# Among equally many files, the first wins. A zip may hold any kind, and is always read.
+_KINDS = ("parquet", "arrow", "json", "csv", "tsv", "tfrecord", "tar", "txt", "zip")
+_DATA_NAME = re.compile(rf"\.(?:nd)?({'|'.join(_KINDS)})[ls]?(\.[^/]*)?$", re.IGNORECASE)
 _NO_DATA = re.compile(
-    r"(^|/)(\.|__\w*/|(config|state|dataset_(infos?|dict))\.json$|(readme|license|requirements)\.txt$)", re.IGNORECASE
+    r"(^|/)(\.|__\w*/|(config|state|dataset_(infos?|dict))\.json$|(readme|license|requirements)\.txt$|dummy_data\.zip$)",
+    re.IGNORECASE,
 )
 _NAME_THE_FILES = "name the files with hf_train_files or hf_eval_files"
 
@@ -54,12 +58,13 @@ def files_of_split(root: str, entries: list[Entry], name: str | None, split: str
     """What `datasets` would read for a split of the configuration `name`, out of all that lies below `root`."""
     names = [entry.name for entry in entries if _DATA_NAME.search(entry.name) and not _NO_DATA.search(entry.name)]
     try:
-        splits = _splits(_configuration(root, entries, name), names)
+        splits = _splits(_configuration(root, {entry.name: entry for entry in entries}, name), names)
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         if isinstance(error, DataError):
             raise
         raise DataError(
-            f"{join(root, 'README.md')} does not state its `configs` as the hub documents them; {_NAME_THE_FILES}."
+            f"{join(root, 'README.md')} does not state its `configs` as the hub documents them, or .huggingface.yaml "
+            f"does not; {_NAME_THE_FILES}."
         ) from None
     if split not in splits:
         raise DataError(f"{root} has no split {split!r}. It has: {', '.join(splits)}. Or {_NAME_THE_FILES}.")
@@ -75,23 +80,41 @@ def files_of_split(root: str, entries: list[Entry], name: str | None, split: str
     return [entry for entry in entries if entry.name in wanted]
 
 
-def warn_of_mixed_splits(root: str, names: list[str]) -> None:
-    if any("train" in name and _says(name, "train") for name in names):
-        held = (
-            name for name in names if not _says(name, "train") and (_says(name, "validation") or _says(name, "test"))
-        )
-        if first := next(held, None):
-            logger.warning(f"{join(root, first)} is named like evaluation data, but is read along with training files.")
+def with_text_by_line(
+    root: str, files: list[File], source: SourceConfig, recorded: Sequence[Sequence[File]]
+) -> list[File]:
+    """`datasets` takes each line of a .txt for a record. A run that has begun keeps the formats that it recorded."""
+    if source.format or source.text_split != "file" or source.text_delimiter:
+        return files
+    kept = {(file.name, file.size) for each in recorded for file in each}
+    names = {
+        file.name
+        for file in files
+        if (file.format == "zip" or (file.format == "text" and plain_name(file.name).endswith(".txt")))
+        and (file.name, file.size) not in kept
+    }
+    unit = _configuration(root, {}, source.hf_name).get("sample_by") if names and source.hf_split else None
+    if unit == "paragraph":
+        raise DataError(f"The card of {root} takes each paragraph for a record. Set text_split=blank_line.")
+    by_line = set() if unit == "document" else names
+    return [dataclasses.replace(f, format=f"{f.format}-lines") if f.name in by_line else f for f in files]
 
 
-def _configuration(root: str, entries: list[Entry], name: str | None) -> dict[str, Any]:
-    card: Any = {}
-    for entry in entries:
-        if entry.name == "README.md":
-            with open_file(join(root, entry.name), entry.size) as file:
-                text = file.read(_MOST_CARD_BYTES).decode("utf-8-sig", "replace")
-            if header := re.match(r"\s*---[ \t]*\r?\n(.*?)^---", text, re.DOTALL | re.MULTILINE):
-                card = yaml.safe_load(header[1]) or {}
+def _card(root: str, entries: dict[str, Entry]) -> dict[str, Any]:
+    """The header of the README. Where a .huggingface.yaml has the same key, that counts."""
+
+    def read(name: str) -> str:
+        if not (entry := find(root, name, entries, is_guess=True)):
+            return ""
+        with open_file(join(root, name), entry.size) as file:
+            return decode_text(file.read(_MOST_CARD_BYTES), "replace")
+
+    header = re.match(r"\s*---[ \t]*\r?\n(.*?)^---", read("README.md"), re.DOTALL | re.MULTILINE)
+    return dict(yaml.safe_load(header[1] if header else "") or {}) | (yaml.safe_load(read(".huggingface.yaml")) or {})
+
+
+def _configuration(root: str, entries: dict[str, Entry], name: str | None) -> dict[str, Any]:
+    card = _card(root, entries)
     stated = [config for config in card.get("configs") or () if not isinstance(config, str)]  # Old cards list names.
     configs = {_scalar(config["config_name"]): config for config in stated} or {"default": {}}
     marked = (key for key, config in configs.items() if config.get("default") or len(configs) == 1)
@@ -121,23 +144,24 @@ def _splits_by_name(names: list[str]) -> dict[str, list[str]]:
     for shard in filter(None, map(_SHARD.fullmatch, names)):
         shards[shard[1]].append(shard[0])
     by_folder, by_file = (
-        {split: files for split in _SPLIT_WORDS if (files := [name for name in names if _says(part(name), split)])}
+        {split: files for split in SPLIT_WORDS if (files := [name for name in names if _says(part(name), split)])}
         for part in (posixpath.dirname, posixpath.basename)
     )
     return shards or by_folder or by_file or {"train": names}
 
 
 def _says(path: str, split: str) -> bool:
-    return re.search(rf"(^|[-._ 0-9/])({_SPLIT_WORDS[split]})([-._ 0-9/]|$)", path, re.IGNORECASE) is not None
+    return re.search(rf"(^|[-._ 0-9/])({SPLIT_WORDS[split]})([-._ 0-9/]|$)", path, re.IGNORECASE) is not None
 
 
 def _of_one_kind(root: str, names: list[str]) -> list[str]:
     """A repository may hold the same data in two formats."""
     kinds = {name: found[1].lower() for name in names if (found := _DATA_NAME.search(name))}
-    kind = max(_KINDS, key=collections.Counter(kinds.values()).__getitem__)
-    if others := [name for name in kinds if kinds[name] != kind]:
+    counts = collections.Counter(kind for kind in kinds.values() if kind != "zip")
+    kind = max(_KINDS, key=counts.__getitem__)
+    if others := [name for name in kinds if kinds[name] not in (kind, "zip")]:
         logger.warning(f"{len(others)} file(s) are left out for not being {kind}, first {join(root, others[0])}.")
-    return [name for name in kinds if kinds[name] == kind]
+    return [name for name in kinds if kinds[name] in (kind, "zip")]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -3,15 +3,13 @@
 import dataclasses
 import glob
 import os
-import re
 import stat
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from maxdata.config import SourceConfig
-from maxdata.data.files import hub
+from maxdata.data.files import hub, selection
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
@@ -20,64 +18,117 @@ from maxdata.log import logger
 from maxdata.storage import Entry, RemotePath, describe, glob_matcher, is_url, join
 from maxdata.storage.clients import CONNECTIONS
 
-_SIDE_FILES = re.compile(
-    r"(README|LICENSE)(\.\w+)?|_SUCCESS|_(common_)?metadata|(dataset_infos?|features)\.json|.*_\$folder\$"
-    r"|_(started|committed)_\w+"
-)
+Recorded = Sequence[Sequence[File]]  # For each source in a run's manifest, its files, without their stamps.
 
 
-def list_files(source: SourceConfig, own_folders: tuple[str, ...], split_bytes: int) -> tuple[str, list[File]]:
+@dataclasses.dataclass(frozen=True)
+class Matches:
+    root: str  # The folder at which the source's path or glob starts.
+    entries: dict[str, Entry]  # By relative name.
+    passed_over: dict[str, Entry]  # Of a hub dataset's other splits.
+    is_listed: bool  # In a .list, whose order counts.
+
+
+def match_files(source: SourceConfig, own_folders: tuple[str, ...], recorded: Recorded = ()) -> Matches:
+    """All that the source names. `own_folders` hold what maxdata writes, which must not be found inside a corpus."""
+    pattern = source.files
+    root, found = _match_remote(pattern, own_folders) if is_url(pattern) else _match_local(pattern, own_folders)
+    everything = entries = {entry.name: entry for entry in found}
+    if source.hf_split and found:
+        try:
+            entries = {entry.name: entry for entry in hub.files_of_split(root, found, source.hf_name, source.hf_split)}
+        except DataError:
+            if not _recorded_among(everything, recorded):
+                raise
+            entries = {}
+    if entries and all(map(is_list, entries)):
+        return Matches(root, _describe_listed(root, listed_names(root, list(entries))), {}, True)
+    return Matches(root, entries, everything if source.hf_split else {}, False)
+
+
+def list_files(
+    source: SourceConfig,
+    own_folders: tuple[str, ...],
+    split_bytes: int,
+    evaluated: Collection[str] | None = None,
+    recorded: Recorded = (),
+) -> tuple[str, list[File]]:
     """The folder at which the source's path or glob starts, and its files sorted by relative name.
 
-    `own_folders` hold what maxdata writes, which must not be found inside a corpus.
+    For a source to train on, `evaluated` has the real paths of the files that are named for evaluation.
     """
-    pattern, unlistable = source.files, None
+    unlistable = None
     try:
-        root, found = _match_remote(pattern, own_folders) if is_url(pattern) else _match_local(pattern, own_folders)
+        matches = match_files(source, own_folders, recorded)
     except OSError as error:
-        if not pattern.startswith("http") or is_outage(error):
+        if not source.files.startswith("http") or is_outage(error) or is_list(source.files):
             raise
-        root, found, unlistable = _parent(pattern), [], error  # A format may know what names to ask for.
-    if source.hf_split and found:
-        found = hub.files_of_split(root, found, source.hf_name, source.hf_split)
-    entries = {entry.name: entry for entry in found}
-    is_of_lists = bool(entries) and all(map(is_list, entries))
-    if is_of_lists:
-        entries = _describe_listed(root, listed_names(root, list(entries)))
-    order = {name: place for place, name in enumerate(entries)} if is_of_lists else {}
-
+        matches, unlistable = Matches(_parent(source.files), {}, {}, False), error  # A format may know what to ask for.
+    root, entries = matches.root, dict(matches.entries)
     formats = [format for format in FORMATS.values() if not source.format or source.format == format.name]
-    files = [file for format in formats for file in format.claim(root, pattern, entries)]
-    if not is_of_lists:
-        _drop_side_files(root, pattern, entries)
-    files += detect_formats(root, list(entries.values()), source.format or "", split_bytes)
+    claimed = [file for format in formats for file in format.claim(root, source.files, entries)]
+
+    kept = _kept_by_run(source, matches, claimed, recorded)
+    claimed = [file for file in claimed if file.name not in kept]
+    entries = {name: entry for name, entry in entries.items() if name not in kept}
+    try:
+        files = _choose(source, dataclasses.replace(matches, entries=entries), claimed, split_bytes, evaluated)
+    except DataError as refusal:
+        if not kept:
+            raise
+        logger.warning(f"The run keeps to the files that it began with. Of the others: {refusal}")
+        files = []
+    files = [_stamped(file, source) for file in [*kept.values(), *files]]
     if unlistable and not files:
         raise unlistable
-    _warn_of_strays(root, files)
-    if not source.hf_split:
-        hub.warn_of_mixed_splits(root, [file.name for file in files])
+    order = {name: place for place, name in enumerate(matches.entries)} if matches.is_listed else {}
     return root, sorted(files, key=lambda file: (order.get(file.name, 0), file.name))
 
 
-def is_side_file(name: str) -> bool:
-    """Spark keeps unfinished copies in `_temporary`."""
-    return bool(_SIDE_FILES.fullmatch(name.rpartition("/")[2])) or "/_temporary/" in f"/{name}"
+def _choose(
+    source: SourceConfig, matches: Matches, claimed: list[File], split_bytes: int, evaluated: Collection[str] | None
+) -> list[File]:
+    root, entries = matches.root, matches.entries
+    if not matches.is_listed:
+        selection.drop_side_files(root, source.files, entries)
+    files = claimed + detect_formats(root, list(entries.values()), source.format or "", split_bytes)
+    is_chosen = matches.is_listed or source.hf_split  # Someone has said of each file that it belongs.
+    if evaluated is not None and not is_chosen:
+        files = selection.without_held_out_splits(root, files)
+    files = selection.without_evaluation_files(root, files, evaluated or ())
+    if not is_chosen:
+        selection.refuse_strays(root, files)
+    return files
 
 
-def _warn_of_strays(root: str, files: list[File]) -> None:
-    counts = Counter(file.format for file in files)
-    if len(counts) > 1:
-        rarest = min(counts, key=counts.__getitem__)
-        example = join(root, next(file.name for file in files if file.format == rarest))
-        shown = ", ".join(f"{count} {format}" for format, count in counts.most_common())
-        logger.warning(f"All these files are read: {shown}, such as {example}. A glob leaves out what is no data.")
+def _recorded_among(present: Mapping[str, Entry | File], recorded: Recorded) -> dict[str, File]:
+    """The files of each recorded source that is there in full."""
+    return {
+        file.name: file
+        for files in recorded
+        if all(file.name in present and present[file.name].size == file.size for file in files)
+        for file in files
+    }
 
 
-def _drop_side_files(root: str, pattern: str, entries: dict[str, Entry]) -> None:
-    for name in [name for name in entries if is_list(name) or is_side_file(name)]:
-        if join(root, name) != pattern:
-            logger.warning(f"{join(root, name)} is left out, because it describes the data.")
-            del entries[name]
+def _kept_by_run(source: SourceConfig, matches: Matches, claimed: list[File], recorded: Recorded) -> dict[str, File]:
+    """A run that has begun keeps its files in their recorded formats, whatever a new run would make of them."""
+    if not recorded:
+        return {}
+    present: dict[str, Entry | File] = {**matches.passed_over, **matches.entries, **{f.name: f for f in claimed}}
+    kept = _recorded_among(present, recorded)
+    for name, file in kept.items():
+        is_fixed = isinstance(present[name], File) or (file.format in FORMATS and FORMATS[file.format].is_archive)
+        format = file.format if is_fixed else source.format or file.format  # The manifest refuses another one.
+        kept[name] = dataclasses.replace(file, stamp=present[name].stamp, format=format)
+    return kept
+
+
+def _stamped(file: File, source: SourceConfig) -> File:
+    """grain_file_type changes how these are read but not their format, so the cache must learn of it otherwise."""
+    if source.format and (file.format == "text" or file.format != source.format):
+        return dataclasses.replace(file, stamp=f"{file.stamp} as {source.format}")
+    return file
 
 
 def _describe_listed(root: str, places: dict[str, str]) -> dict[str, Entry]:

@@ -1,16 +1,19 @@
 """Decides which files a source of a run has."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
 
 from maxdata.config import DataConfig, SourceConfig
 from maxdata.data.files import hub
-from maxdata.data.files.listing import list_files
+from maxdata.data.files.listing import Recorded, list_files, match_files
+from maxdata.data.files.selection import real_paths
 from maxdata.data.formats import File
-from maxdata.errors import DataError
-from maxdata.storage import join
+from maxdata.data.formats.file_list import is_list
+from maxdata.errors import DataError, is_outage
+from maxdata.storage import is_url, join
+from maxdata.storage.access import origin_of
 
-Recorded = Sequence[Sequence[File]]  # For each source in a run's manifest, its files, without their stamps.
+__all__ = ["Recorded", "find_files"]
 
 
 def find_files(
@@ -25,7 +28,10 @@ def find_files(
     key = f"the files of source {source.name}" if source.name in [given.name for given in config.sources] else key
     pinned = dataclasses.replace(source, files=hub.pin(source.files, revisions))
     try:
-        root, files = list_files(pinned, own_folders, config.data_split_bytes)
+        evaluated = _evaluation_paths(config, source, own_folders, revisions) if role == "train" else None
+        root, files = list_files(pinned, own_folders, config.data_split_bytes, evaluated, recorded)
+        if config.dataset_type == "hf":
+            files = hub.with_text_by_line(root, files, source, recorded)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}. Check {key}.") from None
     if not files:
@@ -36,3 +42,32 @@ def find_files(
             "Check the files, or leave this source out."
         )
     return root, files
+
+
+def _evaluation_paths(
+    config: DataConfig, training: SourceConfig, own_folders: tuple[str, ...], revisions: dict[str, str]
+) -> set[str]:
+    """What is wrong with these files is told when they are opened for evaluation, which may be never."""
+    paths: set[str] = set()
+    for source in config.eval_sources:
+        is_near = (
+            _store_of(source.files) == _store_of(training.files) or is_list(source.files) or is_list(training.files)
+        )
+        if not is_near or (source.hf_split and training.hf_split):  # A dataset's own splits are as it states them.
+            continue
+        try:
+            pinned = dataclasses.replace(source, files=hub.pin(source.files, revisions))
+            matches = match_files(pinned, own_folders)
+        except (OSError, DataError) as error:
+            if isinstance(error, OSError) and is_outage(error):
+                raise
+            continue
+        # A Megatron pair can be named by its prefix, or by its index.
+        names = [*matches.entries, *(name[:-4] + ".bin" for name in matches.entries if name.endswith(".idx"))]
+        names += [f"{os.path.basename(pinned.files)}.bin"] if not names else []
+        paths.update(real_paths(matches.root, names))
+    return paths
+
+
+def _store_of(pattern: str) -> str:
+    return origin_of(pattern) if is_url(pattern) else ""

@@ -17,7 +17,7 @@ from maxdata.storage import Entry
 class ArrowStream(Format):
     """Sequential: it has no index, and to make one would take a request to the store for each batch."""
 
-    name = "arrow_stream"
+    name, kind = "arrow_stream", "arrow"
     file_names = re.compile(r"\.arrows([-_.]?\d[\w-]*)?$")
     has_signature = True
 

@@ -4,10 +4,12 @@ pyarrow allocates whatever a message asks for, so each is looked at first.
 """
 
 import dataclasses
+import io
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from maxdata.data.formats.limits import MOST_EMPTY_ENTRIES, check_emptiness
 from maxdata.data.formats.records import DamagedFile
 
 FILE_MARK, MESSAGE_MARK = b"ARROW1", b"\xff\xff\xff\xff"
@@ -81,7 +83,7 @@ def _check_size(size: int) -> None:
 def _read_exactly(file: BinaryIO, size: int) -> bytes:
     content = file.read(size)
     if len(content) < size:
-        raise DamagedFile("it is cut short, before the mark that ends an Arrow stream", is_cut_short=True)
+        raise DamagedFile("it is cut short within an Arrow message", is_cut_short=True)
     return content
 
 
@@ -107,9 +109,12 @@ def read_header(file: BinaryIO) -> Header | None:
     return Header(prefix + metadata, body_bytes, batch.number(_ROWS), compressed)
 
 
-def stream_pieces(file: BinaryIO) -> Iterator[bytes]:
-    """The header and the body of each message, up to the end of one stream."""
-    while header := read_header(file):
+def stream_pieces(file: io.BufferedReader) -> Iterator[bytes]:
+    """The header and the body of each message, up to the end of one stream. The mark at its end is optional."""
+    count = empty = 0
+    while file.peek(1) and (header := read_header(file)):
+        count, empty = count + 1, empty + (not header.rows)
+        check_emptiness(empty, count, MOST_EMPTY_ENTRIES, "record batches")
         body = _read_exactly(file, header.body_bytes)
         header.check_size(lambda offset: body[offset : offset + 8])  # noqa: B023
         yield from filter(None, (header.content, body))

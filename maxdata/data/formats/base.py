@@ -33,6 +33,9 @@ class ReadOptions:
     expected_columns: tuple[str, ...] = ()  # Helps to find a header, even if all columns are needed.
     tsv_quoting: bool | None = None
     use_sft: bool = False
+    file_type: str = ""  # The format that the user has named, if any.
+    token_dtype: str = "int64"
+    separator_id: int | None = None
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Those to read from a file that has these. It may lack some."""
@@ -64,7 +67,7 @@ class Part:
 
     def open(self) -> BinaryIO:
         """The bytes as they are stored, with `seek`."""
-        return open_file(self.path, self.size)
+        return open_file(self.path, self.size, self.file.stamp if self.file else "")
 
     def open_stream(self) -> io.BufferedReader:
         """The whole file from its start, decompressed if need be. Reading may raise DamagedFile."""
@@ -81,6 +84,12 @@ class Format(abc.ABC):
     groups = True  # Small files may share a block.
     compressible = True  # It is read through `open_stream`.
     has_signature = False  # What `recognises` says beats the name.
+    is_archive = False  # It holds files of other formats.
+
+    @property
+    def kind(self) -> str:
+        """Files of one kind may share a source. A file of another kind is a stray."""
+        return self.name
 
     @abc.abstractmethod
     def read(self, part: Part) -> Iterator[Record]:
@@ -112,3 +121,6 @@ class Format(abc.ABC):
         `entries` are what `pattern` matches, perhaps nothing, by their names relative to the folder `root`.
         """
         return []
+
+
+FORMATS: dict[str, Format] = {}  # By name. The package fills it, and plugins add to it.

@@ -1,4 +1,4 @@
-"""Reads gzip, zstd, bzip2 and xz as a stream, in bounded memory.
+"""Reads gzip, zstd, bzip2, xz and LZ4 as a stream, in bounded memory.
 
 The standard readers of bzip2 and xz take a damaged later member for the end of the file, so this has its own loop.
 """
@@ -18,7 +18,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)(?=$|-\d)")
+SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)(?=$|-\d)")
 
 _INPUT_BYTES = 2**16
 _LONGEST_ZSTD_WINDOW = 31  # As `zstd --long=31` writes.
@@ -27,6 +27,7 @@ _SIGNATURES = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a frame to be skipped.
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
+    "lz4": rb"\x04\x22\x4d\x18",
 }
 
 
@@ -48,7 +49,7 @@ def decompressed(file: BinaryIO, must_be_compressed: bool = False) -> io.Buffere
 
 
 class _Gzip:
-    """zlib, with the interface of the other three."""
+    """zlib, with the interface of the others."""
 
     def __init__(self) -> None:
         self._zlib = zlib.decompressobj(31)
@@ -64,6 +65,10 @@ class _Gzip:
 def _start_member(codec: str) -> Any:
     if codec == "zstd":
         return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _LONGEST_ZSTD_WINDOW})
+    if codec == "lz4":
+        import lz4.frame
+
+        return lz4.frame.LZ4FrameDecompressor()
     return {"gzip": _Gzip, "bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}[codec]()
 
 
@@ -88,7 +93,7 @@ class _Reader(io.RawIOBase):
         while True:
             content = b""
             if self._member is None or self._member.eof:
-                content = self._after_padding(self._member.unused_data if self._member else b"")
+                content = self._after_padding((self._member and self._member.unused_data) or b"")
                 if not content:
                     return b""
                 self._member = _start_member(codec)
@@ -97,7 +102,7 @@ class _Reader(io.RawIOBase):
             try:
                 if output := self._member.decompress(content, most):
                     return bytes(output)
-            except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:  # bzip2's is an OSError.
+            except (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError, RuntimeError) as error:  # bzip2's; LZ4's.
                 raise DamagedFile(f"its {codec} stream does not decompress ({error})") from None
 
     def _after_padding(self, content: bytes) -> bytes:

@@ -12,10 +12,12 @@ import numpy as np
 
 from maxdata.data.formats.base import Format, Part, ReadOptions
 from maxdata.data.formats.columns import repeated_column
-from maxdata.data.formats.encodings import text_encoding, utf8_chunks
+from maxdata.data.formats.names import is_spark_part
 from maxdata.data.formats.records import MAX_RECORD_BYTES, BadRecord, DamagedFile, Record
+from maxdata.data.formats.spark_csv import has_backslash_escapes, with_doubled_quotes
 from maxdata.data.formats.table_layout import Layout, find_layout
 from maxdata.errors import DataError
+from maxdata.storage.text import open_text, utf8_chunks
 
 _HEAD_BYTES = 2**18
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -42,15 +44,27 @@ class Csv(Format):
     def _numbered_records(self, part: Part) -> Iterator[tuple[int, Record]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # Python has one for the whole process.
         columns, quoting = part.options.expected_columns or part.options.columns or (), part.options.tsv_quoting
-        layout = find_layout(*_read_head(part), self.usual_delimiter, columns, quoting)
+        (head, is_whole), is_from_spark = _read_head(part), is_spark_part(part.path)
+        if is_from_spark and is_whole and not head:  # An empty partition, compressed.
+            return
+        may_escape = quoting is not False and (is_from_spark or self.usual_delimiter == ",")
+        if has_escapes := may_escape and has_backslash_escapes(head, is_from_spark):
+            head, quoting = "".join(with_doubled_quotes([head])), True
+        layout = find_layout(head, is_whole, self.usual_delimiter, columns, quoting)
         with part.open_stream() as stream:
-            rows = _Rows(stream, layout, part).read()
+            rows = _Rows(stream, layout, part, has_escapes).read()
             _, names = next(rows, (0, None))
             if names is None:
                 raise DamagedFile("it is empty, without even a header")
             if isinstance(names, BadRecord):
                 raise DamagedFile(f"its header cannot be read, because {names.reason}")
             header = _Header(names, part.options)
+            if is_from_spark and header.lacks_a_column:
+                raise DataError(
+                    f"{part.path} starts with the row {str(names)[:200]}, which does not name {', '.join(columns)}.\n"
+                    f"If that is a header, name a column in {part.options.columns_key}. If not, write the files again "
+                    "with Spark's header=True."
+                )
             for line, cells in rows:
                 if isinstance(cells, BadRecord):
                     yield line, cells
@@ -82,12 +96,11 @@ def _read_head(part: Part) -> tuple[str, bool]:
 class _Rows:
     """Feeds Python's CSV reader, which would otherwise take any amount for one row."""
 
-    def __init__(self, stream: io.BufferedReader, layout: Layout, part: Part) -> None:
-        encoding, mark_bytes = text_encoding(stream.peek(4))
-        stream.read(mark_bytes)
-        self._text = io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding == "utf-8" else "replace", "")
+    def __init__(self, stream: io.BufferedReader, layout: Layout, part: Part, has_escapes: bool) -> None:
+        self._text, self._has_escapes = open_text(stream), has_escapes
         self._layout, self._path = layout, part.path
-        self._is_guessing = layout.delimiter == "\t" and layout.has_quoting and part.options.tsv_quoting is None
+        is_told = has_escapes or part.options.tsv_quoting is not None
+        self._is_guessing = layout.delimiter == "\t" and layout.has_quoting and not is_told
         self._header_tabs = 0
         self._has_quoted_cell, self._looks_like_rows = False, True  # Of the row's lines so far.
         self._line, self._number = "", 0  # The latest line.
@@ -96,7 +109,8 @@ class _Rows:
 
     def read(self) -> Iterator[tuple[int, list[str] | BadRecord]]:
         """The rows that are not blank, from the header on, each with its first line's number."""
-        reader = self._layout.reader(itertools.islice(self._lines(), self._layout.lines_above, None))
+        lines = with_doubled_quotes(self._lines()) if self._has_escapes else self._lines()
+        reader = self._layout.reader(itertools.islice(lines, self._layout.lines_above, None))
         blank = f" \t\r\n{self._layout.delimiter}"
         self._row_start, blank_rows = self._layout.lines_above + 1, 0
         while (row := self._next_row(reader)) is not None:
@@ -163,11 +177,12 @@ class _Header:
         self._named_width = max((place + 1 for place, name in enumerate(names) if name), default=0)
         self._places: dict[str, int] = {}
         self._fault: BadRecord | None = None
+        self.lacks_a_column = False
         for column in options.columns_among(named if options.columns is None else list(map(str.casefold, named))):
             spell = str if column in named else str.casefold  # People type `Text`.
             places = [place for place, name in enumerate(names) if spell(name) == spell(column)]
             if not places:
-                self._fault = options.missing(column, named)
+                self._fault, self.lacks_a_column = options.missing(column, named), True
             elif len(places) > 1:
                 self._fault = repeated_column(column)
             else:

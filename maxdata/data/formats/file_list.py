@@ -5,10 +5,10 @@ import re
 import urllib.parse
 
 from maxdata.credentials import ALIKE
-from maxdata.data.formats.encodings import text_encoding
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.storage import is_url, join, keep_secrets, locate
+from maxdata.storage.text import decode_text
 
 
 def is_list(name: str) -> bool:
@@ -22,12 +22,10 @@ def listed_names(root: str, lists: list[str]) -> dict[str, str]:
     repeats = []
     for list_name in lists:
         path = join(root, list_name)
-        content = locate(path).read_bytes()
-        encoding, mark_bytes = text_encoding(content)
         try:
-            text = content[mark_bytes:].decode(encoding)
+            text = decode_text(locate(path).read_bytes())
         except UnicodeDecodeError as error:
-            raise DataError(f"{path}: byte {error.start} is not valid {encoding}. Save the file as UTF-8.") from None
+            raise DataError(f"{path}: byte {error.start} is not valid {error.encoding}. Save it as UTF-8.") from None
         for number, line in enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1):
             if "\0" in line:
                 raise DataError(f"{path}, line {number} is not a file's name. Save the list as UTF-8 text.")

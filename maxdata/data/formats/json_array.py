@@ -8,8 +8,8 @@ from typing import Any
 
 from maxdata.data.formats.base import Format, Part
 from maxdata.data.formats.compression import SUFFIX
-from maxdata.data.formats.encodings import head_as_text, utf8_chunks
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
+from maxdata.storage.text import head_as_text, utf8_chunks
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -17,7 +17,7 @@ _LONGEST_WORD = 32  # An error nearer than this to the buffer's end may be a wor
 
 
 class JsonArray(Format):
-    name = "json"
+    name, kind = "json", "jsonl"
     file_names = re.compile(r"\.json([-_.]?\d[\w-]*)?$")
 
     def recognises(self, head: bytes) -> bool:

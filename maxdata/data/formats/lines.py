@@ -10,9 +10,10 @@ from typing import BinaryIO
 
 from maxdata.data.formats.base import Format, Part
 from maxdata.data.formats.compression import codec_of
-from maxdata.data.formats.encodings import text_encoding, utf8_chunks
+from maxdata.data.formats.limits import MOST_BLANK_LINES, check_emptiness
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, DamagedFile, Record
 from maxdata.errors import DataError
+from maxdata.storage.text import as_utf8, text_encoding, utf8_chunks
 
 _SEARCH_BYTES = 2**14
 _LINE_COUNT_BYTES = 2**24
@@ -32,7 +33,7 @@ class LineFormat(Format):
         return read_lines(part)
 
     def read(self, part: Part) -> Iterator[Record]:
-        return (TOO_LARGE if line is None else self.parse(line) for line in self.lines(part) if is_record(line))
+        return (TOO_LARGE if line is None else self.parse(line) for line in records_among(self.lines(part)))
 
     def records_before(self, part: Part) -> int:
         return sum(_count_records(self.lines, dataclasses.replace(part, index=index)) for index in range(part.index))
@@ -47,6 +48,15 @@ class LineFormat(Format):
 
 def is_record(line: bytes | None) -> bool:
     return line is None or (line != b"" and not line.isspace())
+
+
+def records_among(lines: Iterable[bytes | None]) -> Iterator[bytes | None]:
+    blank = 0
+    for count, line in enumerate(lines, 1):
+        if line is None or (line and not line.isspace()):
+            yield line
+        elif (blank := blank + 1) > MOST_BLANK_LINES:
+            check_emptiness(blank, count, MOST_BLANK_LINES, "lines")
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -104,10 +114,8 @@ def _lines_in_range(part: Part) -> list[bytes | None]:
         last_is_too_long = end is None and size > limit
         file.seek(first)
         content = file.read((stop if last_is_too_long else end or size) - first)
-    if encoding != "utf-8":
-        content = content.decode(encoding, "replace").encode()
     # Several times as fast as `split`, which compares byte by byte.
-    lines: list[bytes | None] = [line.removesuffix(b"\n") for line in io.BytesIO(content)]
+    lines: list[bytes | None] = [line.removesuffix(b"\n") for line in io.BytesIO(as_utf8(content, encoding))]
     if last_is_too_long:
         lines[-1] = None
     return lines

@@ -59,7 +59,7 @@ class Mds(Format):
 class HashedMds(Mds):
     """A raw shard whose index has a hash of it. Only the whole can be checked, so it is not cut into parts."""
 
-    name = HASHED
+    name, kind = HASHED, "mds"
     divisible = False
 
     def claim(self, root: str, pattern: str, entries: dict[str, Entry]) -> list[File]:

@@ -76,7 +76,7 @@ def claim_shards(root: str, pattern: str, entries: dict[str, Entry]) -> list[Fil
 def _read_index(root: str, entry: Entry, lies_beside_shards: bool) -> _Shards | None:
     """None for some other index.json."""
     path = join(root, entry.name)
-    with open_file(path, entry.size) as file:
+    with open_file(path, entry.size, entry.stamp) as file:
         head = file.read(256)
         if not lies_beside_shards and not _INDEX_START.match(head):
             return None

@@ -27,7 +27,8 @@ class Index:
         signature, version, dtype, self.sequences, bounds = _HEADER.unpack(self._read(0, _HEADER.size))
         if signature != SIGNATURE or version != 1 or dtype not in _DTYPES or not bounds:
             raise self.damage("does not start as Megatron's do")
-        self.dtype, self.documents = np.dtype(_DTYPES[dtype]), bounds - 1
+        self._lists_documents = bounds > 1  # GPT-NeoX's merge lists none. Its loader takes each sequence for one.
+        self.dtype, self.documents = np.dtype(_DTYPES[dtype]), bounds - 1 or self.sequences
         self._offsets_at = _HEADER.size + 4 * self.sequences
         self._bounds_at = self._offsets_at + 8 * self.sequences
         promised = self._bounds_at + 8 * bounds
@@ -60,6 +61,8 @@ class Index:
 
     def bounds(self, start: int, stop: int) -> np.ndarray:
         """The first sequence of each of these documents, and of the next."""
+        if not self._lists_documents:
+            return np.arange(start, stop + 1)
         bounds = self._numbers(self._bounds_at, "<i8", start, stop + 1)
         if bounds.min() < 0 or bounds.max() > self.sequences or np.diff(bounds).min() < 0:
             raise self.damage("has documents that are out of order")
@@ -82,6 +85,8 @@ class Index:
         return int(self._numbers(self._offsets_at, "<i8", sequence, sequence + 1)[0])
 
     def _bound(self, document: int) -> int:
+        if not self._lists_documents:
+            return document
         return int(self._numbers(self._bounds_at, "<i8", document, document + 1)[0])
 
     def _numbers(self, at: int, dtype: str, start: int, stop: int) -> np.ndarray:
@@ -106,6 +111,6 @@ def _cached_page(path: str, entry: Entry, start: int) -> bytes:
 
 
 def _fetch(path: str, entry: Entry, start: int, size: int) -> bytes:
-    with open_file(path, entry.size) as file:
+    with open_file(path, entry.size, entry.stamp) as file:
         file.seek(start)
         return file.read(size)

@@ -1,18 +1,24 @@
 """Plain text: a document per file, per line, or between blank lines or delimiters."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from maxdata.data.formats.base import Format, Part, ReadOptions
-from maxdata.data.formats.encodings import head_as_text, text_encoding, utf8_chunks
-from maxdata.data.formats.lines import LineFormat, is_record, read_lines, split_chunks
-from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+from maxdata.data.formats.base import FORMATS, Format, Part, ReadOptions
+from maxdata.data.formats.content import HEAD_BYTES, plain_name, read_head
+from maxdata.data.formats.limits import MOST_BLANK_LINES
+from maxdata.data.formats.lines import LineFormat, read_lines, records_among, split_chunks
+from maxdata.data.formats.misnamed import records_behind_text, refuse_markup, table_behind_text
+from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
+from maxdata.storage.text import decode_text, head_as_text, utf8_chunks
 
 _BLANK_LINE = re.compile(rb"(?<=\n)[ \t]+(?=\n)")
 
 
 class Text(Format):
+    """Looks at each file as it is read, since few are opened when they are listed. Some turn out to be no text."""
+
     name = "text"
     file_names = re.compile(r"\.(txt|text|md|rst|html?|py)$")
     streamed = False
@@ -23,18 +29,47 @@ class Text(Format):
     def with_options(self, options: ReadOptions) -> Format:
         if options.text_delimiter or options.text_split == "blank_line":
             return _Sections()
-        return _Lines() if options.text_split == "line" else self
+        return TextLines() if options.text_split == "line" else self
 
     def read(self, part: Part) -> Iterator[Record]:
-        content = b""
-        if part.size <= MAX_RECORD_BYTES:
-            with part.open_stream() as stream:
-                while len(content) <= MAX_RECORD_BYTES and (more := stream.read(max(len(content), part.size + 1))):
-                    content += more
-        if max(len(content), part.size) > MAX_RECORD_BYTES:
+        """Opens the file once, since opening is what small ones cost."""
+        with part.open_stream() as stream:
+            content = stream.read(HEAD_BYTES)
+            format = _true_format(part, content)
+            while not format and max(len(content), part.size) <= MAX_RECORD_BYTES:
+                if not (more := stream.read(max(len(content), part.size + 1))):
+                    break
+                content += more
+        if format:
+            yield from _read_as(format, part)
+        elif max(len(content), part.size) > MAX_RECORD_BYTES:
             yield BadRecord(f"{TOO_LARGE.reason} with text_split or text_delimiter", TOO_LARGE.kind)
+        elif len(content) > MOST_BLANK_LINES and content.isspace():
+            raise DamagedFile(f"it is over {MOST_BLANK_LINES >> 20} MiB of white space, and nothing else")
         else:
-            yield _decode(content)
+            yield decode_record(content)
+
+
+class TextLines(Format):
+    """Also a format of its own, for hub datasets, whose text files have a record on each line."""
+
+    name, kind = "text-lines", "text"
+    file_names = re.compile(r"(?!)")
+    divisible, streamed = True, False
+
+    def with_options(self, options: ReadOptions) -> Format:
+        return _Sections() if options.text_delimiter or options.text_split == "blank_line" else self
+
+    def read(self, part: Part) -> Iterator[Record]:
+        format = _true_format(part, read_head(part))
+        return _read_as(format, part) if format else _Lines().read(part)
+
+    def records_before(self, part: Part) -> int:
+        format = _true_format(part, read_head(part)) or _Lines()
+        return format.records_before(part) if format.divisible else 0
+
+    def describe_record(self, part: Part, record: int) -> str:
+        return (_true_format(part, read_head(part)) or _Lines()).describe_record(part, record)
 
 
 class _Lines(LineFormat):
@@ -46,21 +81,44 @@ class _Lines(LineFormat):
             yield from [None] if line is None else line.removesuffix(b"\r").split(b"\r")
 
     def parse(self, line: bytes) -> Record:
-        return _decode(line)
+        return decode_record(line)
 
 
 class _Sections(Format):
     name = Text.name
 
     def read(self, part: Part) -> Iterator[Record]:
+        if format := _true_format(part, read_head(part)):
+            yield from _read_as(format, part)
+            return
         delimiter = part.options.text_delimiter.encode()
         with part.open_stream() as stream:
-            chunks = _with_plain_line_ends(utf8_chunks(stream), empties_blank_lines=not delimiter)
-            for section in filter(is_record, split_chunks(chunks, delimiter or b"\n\n")):
-                yield TOO_LARGE if section is None else _decode(section.strip(b"\n"))
+            chunks = with_plain_line_ends(utf8_chunks(stream), empties_blank_lines=not delimiter)
+            for section in records_among(split_chunks(chunks, delimiter or b"\n\n")):
+                yield TOO_LARGE if section is None else decode_record(section.strip(b"\n"))
 
 
-def _with_plain_line_ends(chunks: Iterable[bytes], empties_blank_lines: bool) -> Iterator[bytes]:
+def _true_format(part: Part, head: bytes) -> Format | None:
+    """None for text. If the user has said that it is text, only an archive is anything else."""
+    is_given, name = bool(part.options.file_type), plain_name(part.path)
+    if b"\0" in head or head.lstrip(b"\xef\xbb\xbf\r\n").startswith((b"WARC/", b"<doc ")):
+        for format in FORMATS.values():
+            if (format.is_archive if is_given else format.has_signature) and format.recognises(head):
+                return format
+    if is_given:
+        return None
+    refuse_markup(part.path, name, head)
+    return records_behind_text(name, head) or table_behind_text(part.path, name, head, part.options)
+
+
+def _read_as(format: Format, part: Part) -> Iterator[Record]:
+    """The file was cut into parts as text. If its true format cannot be cut, the first part has all of it."""
+    if format.divisible:
+        return format.read(part)
+    return iter(()) if part.index else format.read(dataclasses.replace(part, count=1))
+
+
+def with_plain_line_ends(chunks: Iterable[bytes], empties_blank_lines: bool) -> Iterator[bytes]:
     held = b""  # White space, whose meaning depends on what follows.
     for chunk in itertools.chain(chunks, [None]):
         content = held + (chunk or b"")
@@ -70,12 +128,11 @@ def _with_plain_line_ends(chunks: Iterable[bytes], empties_blank_lines: bool) ->
         yield _BLANK_LINE.sub(b"", content) if empties_blank_lines else content
 
 
-def _decode(content: bytes) -> Record:
-    encoding, mark_bytes = text_encoding(content)
+def decode_record(content: bytes) -> str | BadRecord:
     try:
-        text = content[mark_bytes:].decode(encoding)
+        text = decode_text(content)
     except UnicodeDecodeError as error:
-        return BadRecord(f"byte {error.start + mark_bytes} is not valid {encoding}; save the file as UTF-8")
+        return BadRecord(f"byte {error.start} is not valid {error.encoding}; save the file as UTF-8")
     if "\0" in text[:4]:
         return BadRecord("it looks like UTF-32, or UTF-16 without a byte-order mark; save the file as UTF-8")
     return text.replace("\r\n", "\n")

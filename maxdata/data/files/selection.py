@@ -1,0 +1,133 @@
+"""Decides which of the files in a folder or glob are data to train on."""
+
+import functools
+import glob
+import itertools
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from maxdata.data.formats import FORMATS, File
+from maxdata.data.formats.content import format_by_name, plain_name
+from maxdata.data.formats.file_list import is_list
+from maxdata.data.formats.names import held_out_names, is_note, is_side_file, is_spark_part
+from maxdata.errors import DataError
+from maxdata.log import logger
+from maxdata.storage import Entry, is_url, join
+
+# Dolma and RedPajama keep these beside `documents`, with a record about each document.
+_ANNOTATIONS = re.compile(r"(.*/|)(attributes|quality_signals|minhash|duplicates)/.*\.(jsonl?|parquet)(\.\w+)?")
+_HADOOP_PART = re.compile(r"part-([mr]-)?\d+[^/]*")
+_PROSE = (".txt", ".text", ".md", ".rst", ".html", ".htm")
+
+
+def drop_side_files(root: str, pattern: str, entries: dict[str, Entry]) -> None:
+    """A file that is named on its own stays."""
+    _drop_empty_parts(entries)
+    names = [name for name in entries if is_list(name) or is_side_file(name)]
+    if any(map(is_note, names)):
+        documents = _notes_that_are_data(pattern, entries.keys() - names, names)
+        names = [name for name in names if name not in documents]
+    names = [name for name in [*names, *_annotations(entries)] if join(root, name) != pattern]
+    _tell(root, names, "describes the data")
+    for name in names:
+        entries.pop(name, None)
+
+
+def _drop_empty_parts(entries: dict[str, Entry]) -> None:
+    """Spark and Hadoop write 0 bytes for an empty partition. Of a binary format, that is still a failed copy."""
+    for name in [name for name, entry in entries.items() if not entry.size]:
+        folder, base = posixpath.split(name)
+        is_part = is_spark_part(name) or (_HADOOP_PART.match(base) and posixpath.join(folder, "_SUCCESS") in entries)
+        if is_part and base.endswith((".json", ".jsonl", ".csv", ".tsv")) and len(entries) > 1:
+            del entries[name]
+
+
+def _notes_that_are_data(pattern: str, others: Collection[str], names: Sequence[str]) -> set[str]:
+    """A README is one more document where the glob asks for its kind, or deep in a tree of documents or code."""
+    is_text = all(format_by_name(name) in (None, FORMATS["text"]) for name in others)
+    is_tree = is_text and (not others or not all(plain_name(name).endswith(".txt") for name in others))
+    is_tree = is_tree and (not others or any("." in plain_name(name) for name in others))
+    ending = posixpath.splitext(pattern)[1] if glob.has_magic(posixpath.basename(pattern)) else ""
+    return {
+        name
+        for name in filter(is_note, names)
+        if ("/" in name and is_tree) or (ending and name.endswith(ending) and ("/" in name or ending != ".txt"))
+    }
+
+
+def _annotations(names: Collection[str]) -> list[str]:
+    """Also the table of documents' places that Dolma's tokenizer writes beside each .npy."""
+    corpora = {name[: f"/{name}".index("/documents/")] for name in names if "/documents/" in f"/{name}"}
+    found = filter(None, map(_ANNOTATIONS.fullmatch, names)) if corpora else ()
+    tables = (f"{name.removesuffix('.npy')}.csv.gz" for name in names if name.endswith(".npy"))
+    return [match[0] for match in found if match[1] in corpora] + [name for name in tables if name in names]
+
+
+def without_evaluation_files(root: str, files: list[File], paths: Collection[str]) -> list[File]:
+    """`paths` are the real ones of the files named for evaluation. If there are no others, the user means these."""
+    if not paths:
+        return files
+    is_shared = [path in paths for path in real_paths(root, [file.name for file in files])]
+    if all(is_shared):
+        return files
+    _tell(root, [file.name for file in itertools.compress(files, is_shared)], "is named for evaluation")
+    return [file for file, shared in zip(files, is_shared, strict=True) if not shared]
+
+
+def real_paths(root: str, names: Iterable[str]) -> Iterator[str]:
+    """A file has the same one whatever links lead to it."""
+    real_folder = functools.cache(os.path.realpath)
+    for path in (join(root, name) for name in names):
+        if is_url(path):
+            yield path
+        else:
+            folder, base = os.path.split(path)
+            yield os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), base)
+
+
+def without_held_out_splits(root: str, files: list[File]) -> list[File]:
+    texts = {file.name for file in files if FORMATS[file.format].kind == "text"}
+    names = held_out_names([file.name for file in files], texts)
+    _tell(root, names, "is named as a test or validation split", " To train on it, name it as a source of its own.")
+    held_out = set(names)
+    return [file for file in files if file.name not in held_out]
+
+
+def refuse_strays(root: str, files: Sequence[File]) -> None:
+    files = [file for file in files if file.size]
+    kind_of = {name: FORMATS[name].kind for name in {file.format for file in files}}
+    kinds = [kind_of[file.format] for file in files]
+    if set(kinds) == {"text"}:
+        kinds = _kinds_of_text(files)
+    if len(counts := Counter(kinds)) < 2:
+        return
+    main = max(counts, key=lambda kind: (counts[kind], kind != "text"))
+    strays = [(kind, file) for kind, file in zip(kinds, files, strict=True) if kind != main]
+    example = files[kinds.index(main)].name
+    endings = re.search(r"(\.[A-Za-z][A-Za-z_]*\d?){1,2}$", example)
+    advice = f", such as {join(root, '**/*' + endings[0])}" if endings else ""
+    more = f", and so are {len(strays) - 1} more" if len(strays) > 1 else ""
+    raise DataError(
+        f"{join(root, strays[0][1].name)} ({strays[0][0]}) is of another kind than the {counts[main]} {main} file(s) "
+        f"beside it{more}.\nIf it is no data, move it away or use a glob{advice}. "
+        "If it is, make each kind a source of its own, or name all files in a .list."
+    )
+
+
+def _kinds_of_text(files: Sequence[File]) -> list[str]:
+    """Source code has files of many endings. Among .txt files, a script or a key stands out."""
+    names = [plain_name(file.name) for file in files]
+    sizes = [file.size for name, file in zip(names, files, strict=True) if name.endswith(".txt")]
+    is_nearly_all = 2 * len(sizes) == len(files) and sum(sizes) > 0.9 * sum(file.size for file in files)
+    if 2 * len(sizes) <= len(files) and not is_nearly_all:
+        return ["text"]
+    return [".txt" if name.endswith(_PROSE) else "text" for name in names]
+
+
+def _tell(root: str, names: Sequence[str], reason: str, advice: str = "") -> None:
+    if names:
+        more = f" So are {len(names) - 1} more, the last {join(root, names[-1])}." if len(names) > 1 else ""
+        logger.warning(f"{join(root, names[0])} is left out, because it {reason}.{more}{advice}")
