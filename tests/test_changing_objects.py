@@ -1,5 +1,6 @@
 """Objects that are not what was listed, and names that mean something else in an address."""
 
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,43 @@ def test_an_object_that_is_replaced_after_it_was_listed_does_not_reach_the_cache
     with pytest.raises(DataError, match=r"a\.txt was replaced while in use"):
         take(dataset, 1)
     assert not list(Path("maxdata_output").glob("data_cache/blocks/*/*"))
+
+
+@pytest.mark.parametrize("heeds_conditions", [True, False])
+def test_r17_a_file_that_changes_on_a_web_server_in_mid_read_does_not_reach_the_cache(web, heeds_conditions):
+    old, new = (write_jsonl("a.jsonl", [word * 100] * 200).read_bytes() for word in ("old", "new"))
+    url, tag = web.put("a.jsonl", old), f'"{hashlib.md5(old).hexdigest()}"'
+    dataset = make_dataset(load_config("base.yml", f"grain_train_files={url}"), 1)
+    web.requests.clear()
+
+    def change(request):
+        if len(web.requests) < 3:
+            return None
+        web.put("a.jsonl", new)
+        return 412 if heeds_conditions and request.headers["If-Match"] else None
+
+    web.fault = change
+    with pytest.raises(DataError, match=r"a\.jsonl: it was replaced while in use"):
+        take(dataset, 1)
+    assert {request.headers["If-Match"] for request in web.requests} == {tag}
+    assert not list(Path("maxdata_output").glob("data_cache/blocks/*/*"))
+    web.fault = lambda request: None
+    assert read_documents(url) == byte_ids(["new" * 100] * 200)
+
+
+@pytest.mark.parametrize("header", [{"ETag": 'W/"1"'}, {"ETag": None, "Last-Modified": "Mon, 1 Jan 2024 00:00:01 GMT"}])
+def test_r17_a_weak_tag_or_a_date_is_compared_too(web, header):
+    def answer(request):
+        status, headers, body = web.answer(request)
+        return status, headers | header, body
+
+    url, web.fault = web.put("a.txt", b"old"), answer
+    dataset = make_dataset(load_config("base.yml", f"grain_train_files={url}", "data_cache_dir=other"), 1)
+    assert read_documents(url) == byte_ids(["old"])
+    assert not any(request.headers["If-Match"] for request in web.requests)
+    header = {name: value and value.replace("1", "2") for name, value in header.items()}
+    with pytest.raises(DataError, match="replaced while in use"):
+        take(dataset, 1)
 
 
 @pytest.mark.parametrize("kind", ["text/html", "text/plain"])

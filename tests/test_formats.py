@@ -155,7 +155,7 @@ def test_f7_a_damaged_arrayrecord_file_is_named_or_skipped(damage):
     assert read_documents("data", "on_bad_record=skip") == byte_ids(TEXTS)
 
 
-@pytest.mark.parametrize("name", ["a.xlsx", "a.tar.gz", "a.pkl", "binary"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.7z", "a.pkl", "binary"])
 def test_a_format_that_is_not_read_is_not_taken_for_text(name):
     Path(name).write_bytes(b"a,b\n1,2" if name == "a.pkl" else gzip.compress(b"a\0b"))
     with pytest.raises(DataError, match=f"{name} is not in a format"):

@@ -77,7 +77,7 @@ def test_the_card_tells_configurations_and_splits(name, split, expected):
     ("names", "name", "card", "told"),
     [
         ("data.jsonl test.jsonl val.jsonl", None, "", "no split 'train'. It has: validation, test"),
-        ("load.py data.zip", None, "", "no data files"),
+        ("load.py logo.png", None, "", "no data files"),
         (CARDED, "fr", CARD, "no configuration 'fr'. Set hf_name to one of: en, de, 2024"),
         (CARDED, None, CARD.replace("true", "false"), "no default configuration"),
         (CARDED, None, "---\nconfigs: [\n---", "README.md does not state"),

@@ -193,10 +193,13 @@ def test_an_io_error_is_never_taken_for_damage(format, reads):
 @each_format
 def test_f7_a_table_cut_anywhere_is_damaged(format):
     content = write(format, {"text": ["a", "b"]}, 1).read_bytes()
+    sound = []
     for size in range(0, len(content), 4):
         Path("cut").write_bytes(content[:size])
-        with pytest.raises(DamagedFile):
-            read_table("cut", format)
+        with contextlib.suppress(DamagedFile):
+            sound.append(read_table("cut", format))
+    # D11: the mark at a stream's end is optional, so a stream may end after any whole message.
+    assert sound == ([[], as_records("a"), as_records("ab")] if format == "arrow_stream" else [])
 
 
 def test_f7_a_flipped_byte_under_a_parquet_checksum_names_the_file():
@@ -249,7 +252,6 @@ def test_tables_in_an_object_store(s3):
         s3.put(f"corpus/a.{format}", write(format, table, 20).read_bytes())
     for path in SAVED.rglob("*.*"):
         s3.put(f"corpus/saved/{path.relative_to(SAVED)}", path.read_bytes())
-    assert sorted(read_documents(f"{s3.url}/corpus", "data_split_bytes=500000")) == sorted(
-        byte_ids(TEXTS * 2 + TEXTS[:12])
-    )
+    for name, texts in {"*.parquet": TEXTS, "*.arrow": TEXTS, "saved": TEXTS[:12]}.items():
+        assert read_documents(f"{s3.url}/corpus/{name}", "data_split_bytes=500000") == byte_ids(texts)
     assert sum(request.sent_bytes for request in s3.requests) < 10**6  # Of 4 MB.

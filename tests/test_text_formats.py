@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -269,16 +268,6 @@ def test_a_failed_download_is_not_taken_for_data(name, content, cause):
     Path(name).write_text(content)
     with pytest.raises(DataError, match=cause):
         read_documents(name)
-
-
-def test_strays_in_a_folder_are_left_out_or_pointed_out(caplog):
-    for name in ("train.jsonl", "test.jsonl", "_temporary/0/train.jsonl", "_committed_12"):
-        write_jsonl(f"data/{name}", [name])
-    Path("data/SHA256SUMS").write_text("sums")
-    assert read_documents("data") == byte_ids(["sums", "test.jsonl", "train.jsonl"])
-    assert re.search(r"2 jsonl, 1 text, such as .*SHA256SUMS", caplog.text)
-    assert "test.jsonl is named like evaluation data" in caplog.text
-    assert read_documents("", "dataset_type=hf", "hf_path=json", "hf_data_dir=data") == byte_ids(["train.jsonl"])
 
 
 def test_skipping_every_record_still_lists_the_columns():

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from maxdata.config import SourceConfig
-from maxdata.data.files import hub, selection
+from maxdata.data.files import hub
+from maxdata.data.files.selection import Selection, refuse_strays
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.detection import detect_formats
 from maxdata.data.formats.file_list import is_list, listed_names
@@ -70,9 +71,9 @@ def list_files(
 
     kept = _kept_by_run(source, matches, claimed, recorded)
     claimed = [file for file in claimed if file.name not in kept]
-    entries = {name: entry for name, entry in entries.items() if name not in kept}
+    rest = dataclasses.replace(matches, entries={name: entry for name, entry in entries.items() if name not in kept})
     try:
-        files = _choose(source, dataclasses.replace(matches, entries=entries), claimed, split_bytes, evaluated)
+        files = _choose(source, rest, claimed, Selection(root, list(kept.values())), split_bytes, evaluated)
     except DataError as refusal:
         if not kept:
             raise
@@ -86,18 +87,21 @@ def list_files(
 
 
 def _choose(
-    source: SourceConfig, matches: Matches, claimed: list[File], split_bytes: int, evaluated: Collection[str] | None
+    source: SourceConfig,
+    matches: Matches,
+    claimed: list[File],
+    selection: Selection,
+    split_bytes: int,
+    evaluated: Collection[str] | None,
 ) -> list[File]:
-    root, entries = matches.root, matches.entries
-    if not matches.is_listed:
-        selection.drop_side_files(root, source.files, entries)
-    files = claimed + detect_formats(root, list(entries.values()), source.format or "", split_bytes)
+    entries = matches.entries if matches.is_listed else selection.without_side_files(source.files, matches.entries)
+    files = claimed + detect_formats(matches.root, list(entries.values()), source.format or "", split_bytes)
     is_chosen = matches.is_listed or source.hf_split  # Someone has said of each file that it belongs.
     if evaluated is not None and not is_chosen:
-        files = selection.without_held_out_splits(root, files)
-    files = selection.without_evaluation_files(root, files, evaluated or ())
+        files = selection.without_held_out_splits(files)
+    files = selection.without_evaluation_files(files, evaluated or ())
     if not is_chosen:
-        selection.refuse_strays(root, files)
+        refuse_strays(matches.root, files)
     return files
 
 

@@ -1,5 +1,6 @@
 """Decides which of the files in a folder or glob are data to train on."""
 
+import dataclasses
 import functools
 import glob
 import itertools
@@ -23,26 +24,51 @@ _HADOOP_PART = re.compile(r"part-([mr]-)?\d+[^/]*")
 _PROSE = (".txt", ".text", ".md", ".rst", ".html", ".htm")
 
 
-def drop_side_files(root: str, pattern: str, entries: dict[str, Entry]) -> None:
-    """A file that is named on its own stays."""
-    _drop_empty_parts(entries)
-    names = [name for name in entries if is_list(name) or is_side_file(name)]
-    if any(map(is_note, names)):
-        documents = _notes_that_are_data(pattern, entries.keys() - names, names)
-        names = [name for name in names if name not in documents]
-    names = [name for name in [*names, *_annotations(entries)] if join(root, name) != pattern]
-    _tell(root, names, "describes the data")
-    for name in names:
-        entries.pop(name, None)
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    root: str
+    kept: Sequence[File]  # By a run that has begun. They count as neighbours, and are never left out.
+
+    def without_side_files(self, pattern: str, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """A file that is named on its own stays."""
+        names = [name for name in entries if is_list(name) or is_side_file(name)]
+        others = entries.keys() - names | {file.name for file in self.kept}
+        documents = _notes_that_are_data(pattern, others, names) if any(map(is_note, names)) else set()
+        names += sorted(entries.keys() & _annotations(others))
+        names = [name for name in names if name not in documents and join(self.root, name) != pattern]
+        self._tell(names, "describes the data")
+        left_out = {*names, *(_empty_parts(entries) if len(others) > 1 else ())}
+        return {name: entry for name, entry in entries.items() if name not in left_out} if left_out else entries
+
+    def without_held_out_splits(self, files: list[File]) -> list[File]:
+        everything = [*files, *self.kept]
+        texts = {file.name for file in everything if file.format in ("text", "text-lines")}
+        held_out = set(held_out_names([file.name for file in everything], texts))
+        names = [file.name for file in files if file.name in held_out]
+        self._tell(names, "is named as a test or validation split", " To train on it, make it a source of its own.")
+        return [file for file in files if file.name not in held_out]
+
+    def without_evaluation_files(self, files: list[File], paths: Collection[str]) -> list[File]:
+        """`paths` are the real ones of the files named for evaluation. If there are no others, the user means these."""
+        is_shared = [path in paths for path in real_paths(self.root, [file.name for file in files] if paths else [])]
+        if not any(is_shared) or (all(is_shared) and not self.kept):
+            return files
+        self._tell([file.name for file in itertools.compress(files, is_shared)], "is named for evaluation")
+        return [file for file, shared in zip(files, is_shared, strict=True) if not shared]
+
+    def _tell(self, names: Sequence[str], reason: str, advice: str = "") -> None:
+        if names:
+            more = f" So are {len(names) - 1} more, up to {join(self.root, names[-1])}." if len(names) > 1 else ""
+            logger.warning(f"{join(self.root, names[0])} is left out, because it {reason}.{more}{advice}")
 
 
-def _drop_empty_parts(entries: dict[str, Entry]) -> None:
+def _empty_parts(entries: dict[str, Entry]) -> Iterator[str]:
     """Spark and Hadoop write 0 bytes for an empty partition. Of a binary format, that is still a failed copy."""
-    for name in [name for name, entry in entries.items() if not entry.size]:
+    for name in (name for name, entry in entries.items() if not entry.size):
         folder, base = posixpath.split(name)
         is_part = is_spark_part(name) or (_HADOOP_PART.match(base) and posixpath.join(folder, "_SUCCESS") in entries)
-        if is_part and base.endswith((".json", ".jsonl", ".csv", ".tsv")) and len(entries) > 1:
-            del entries[name]
+        if is_part and base.endswith((".json", ".jsonl", ".csv", ".tsv")):
+            yield name
 
 
 def _notes_that_are_data(pattern: str, others: Collection[str], names: Sequence[str]) -> set[str]:
@@ -66,17 +92,6 @@ def _annotations(names: Collection[str]) -> list[str]:
     return [match[0] for match in found if match[1] in corpora] + [name for name in tables if name in names]
 
 
-def without_evaluation_files(root: str, files: list[File], paths: Collection[str]) -> list[File]:
-    """`paths` are the real ones of the files named for evaluation. If there are no others, the user means these."""
-    if not paths:
-        return files
-    is_shared = [path in paths for path in real_paths(root, [file.name for file in files])]
-    if all(is_shared):
-        return files
-    _tell(root, [file.name for file in itertools.compress(files, is_shared)], "is named for evaluation")
-    return [file for file, shared in zip(files, is_shared, strict=True) if not shared]
-
-
 def real_paths(root: str, names: Iterable[str]) -> Iterator[str]:
     """A file has the same one whatever links lead to it."""
     real_folder = functools.cache(os.path.realpath)
@@ -86,14 +101,6 @@ def real_paths(root: str, names: Iterable[str]) -> Iterator[str]:
         else:
             folder, base = os.path.split(path)
             yield os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), base)
-
-
-def without_held_out_splits(root: str, files: list[File]) -> list[File]:
-    texts = {file.name for file in files if FORMATS[file.format].kind == "text"}
-    names = held_out_names([file.name for file in files], texts)
-    _tell(root, names, "is named as a test or validation split", " To train on it, name it as a source of its own.")
-    held_out = set(names)
-    return [file for file in files if file.name not in held_out]
 
 
 def refuse_strays(root: str, files: Sequence[File]) -> None:
@@ -125,9 +132,3 @@ def _kinds_of_text(files: Sequence[File]) -> list[str]:
     if 2 * len(sizes) <= len(files) and not is_nearly_all:
         return ["text"]
     return [".txt" if name.endswith(_PROSE) else "text" for name in names]
-
-
-def _tell(root: str, names: Sequence[str], reason: str, advice: str = "") -> None:
-    if names:
-        more = f" So are {len(names) - 1} more, the last {join(root, names[-1])}." if len(names) > 1 else ""
-        logger.warning(f"{join(root, names[0])} is left out, because it {reason}.{more}{advice}")

@@ -80,6 +80,7 @@ def read_members(archive: Part, members: Iterator[Member], text_format: str) -> 
     for group in _neighbours(members):
         fields = {webdataset.split_name(member.name)[1]: member.head for member in group}
         if group[0].is_whole and webdataset.is_sample(fields, archive.options):
+            names.add(group[0].name)
             yield group[0].name, webdataset.read_sample(fields, archive.options)
             continue
         for member in (member for member in group if member.size):
@@ -88,7 +89,10 @@ def read_members(archive: Part, members: Iterator[Member], text_format: str) -> 
             kinds.setdefault(format.kind, member.name)
             if len(kinds) > 1:
                 found = " and ".join(f"{name} ({kind})" for kind, name in kinds.items())
-                raise DataError(f"{archive.path} holds files of two kinds: {found}.\nUnpack it, and name the data.")
+                raise DataError(
+                    f"{archive.path} holds files of two kinds: {found}.\n"
+                    "Unpack it and name the data, or set grain_file_type if all are of one format."
+                )
             try:
                 yield from ((member.name, record) for record in format.read(part))
             except DamagedFile as damage:

@@ -24,6 +24,8 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def is_sample(fields: Mapping[str, bytes], options: ReadOptions) -> bool:
+    if options.text_split != "file" or options.text_delimiter:  # Then a .txt is many records.
+        return False
     wanted = [column for column in options.expected_columns or options.columns or () if column != "text"]
     if any(f"{column}.".startswith(f"{ending}.") for column in wanted for ending in fields):
         return True

@@ -49,7 +49,7 @@ def _article(section: bytes) -> Record:
     body = _unescaped(text[start.end() :])
     first_line, _, rest = body.partition("\n")
     body = rest if first_line == title else body  # As with --json, the title is a field of its own.
-    return {"text": body.strip("\n"), "title": title, "id": start["id"], "url": start["url"]}
+    return {"text": body.strip("\n"), "title": title.replace("&quot;", '"'), "id": start["id"], "url": start["url"]}
 
 
 def _unescaped(text: str) -> str:
