@@ -174,9 +174,10 @@ def test_the_columns_of_published_corpora():
         JSONL.encode("utf-16"),
         json.dumps([{"text": text} for text in TEXTS], indent=2),
         "id,text\n" + "".join(f'{number},"{text}"\n' for number, text in enumerate(TEXTS)),
+        "Exported today\n\nid; Text \n" + "".join(f'{number}; "{text}"\n' for number, text in enumerate(TEXTS)),
         "".join(f'<doc id="1" url="u" title="T">\nT\n\n{text}\n\n</doc>\n' for text in TEXTS),
     ],
-    ids=["jsonl", "utf-16", "array", "csv", "wiki"],
+    ids=["jsonl", "utf-16", "array", "csv", "titled", "wiki"],
 )
 def test_records_named_as_text_are_read_as_records(content, setting, neighbours):
     make(" ".join(f"{number:02d}.txt" for number in range(neighbours)))
@@ -215,10 +216,16 @@ def test_syntax_named_as_text_is_refused_by_name(name, content, told, neighbours
         "\tIndented\n\tlines\n\tof\n\ta\n\tpoem\n",
         "<s>\n<user>Hello\n",
         "[1] A footnote.",
+        "audio, text, video\nare three media.\n",
     ],
 )
 def test_prose_stays_prose(prose):
     assert texts(write("a.txt", prose)) == [prose]
+
+
+def test_json_lines_named_as_text_are_noticed_despite_a_bad_line():
+    with pytest.raises(DataError, match=r"a\.txt, record 0 \(line 1\): it is not valid JSON"):
+        texts(write("a.txt", f"// exported\n{JSONL}"))
 
 
 def test_the_user_can_insist_on_text_and_the_cache_keeps_both_readings_apart():

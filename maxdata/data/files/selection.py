@@ -126,6 +126,8 @@ def refuse_strays(root: str, files: Sequence[File]) -> None:
 
 def _kinds_of_text(files: Sequence[File]) -> list[str]:
     """Source code has files of many endings. Among .txt files, a script or a key stands out."""
+    if all(file.name.endswith(".txt") for file in files):
+        return [".txt"]
     names = [plain_name(file.name) for file in files]
     sizes = [file.size for name, file in zip(names, files, strict=True) if name.endswith(".txt")]
     is_nearly_all = 2 * len(sizes) == len(files) and sum(sizes) > 0.9 * sum(file.size for file in files)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxdata.data.formats.archive_members import Member, read_members
-from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.base import NO_NAME, Format, Part
 from maxdata.data.formats.limits import MeteredStream
 from maxdata.data.formats.names import MemberNames
 from maxdata.data.formats.records import DamagedFile, Record
@@ -73,7 +73,7 @@ class ZipOfLines(Zip):
     """In a hub dataset, where a text file has a record on each line."""
 
     name, kind = "zip-lines", "zip"
-    file_names = re.compile(r"(?!)")
+    file_names = NO_NAME
     text_format = "text-lines"
 
 

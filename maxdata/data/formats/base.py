@@ -12,6 +12,8 @@ from maxdata.data.formats.compression import decompressed
 from maxdata.data.formats.records import BadRecord, Record, missing_column
 from maxdata.storage import Entry, describe, open_file
 
+NO_NAME = re.compile(r"(?!)")  # The `file_names` of a format that its name never tells.
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class File:

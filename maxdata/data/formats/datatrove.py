@@ -2,13 +2,12 @@
 
 import bisect
 import itertools
-import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from maxdata.data.formats.base import File, Format, Part
+from maxdata.data.formats.base import NO_NAME, File, Format, Part
 from maxdata.data.formats.byte_ranges import read_range, read_spans
 from maxdata.data.formats.companions import find, for_each
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, DamagedFile, IdsInPlace, Record
@@ -23,7 +22,7 @@ _DOCUMENTS_AT_ONCE = 2**16
 
 class Datatrove(Format):
     name, kind = "datatrove", "tokens"
-    file_names = re.compile(r"(?!)")  # Without its index, a .ds is a bare array.
+    file_names = NO_NAME  # Without its index, a .ds is a bare array.
     divisible, streamed, groups, compressible = True, False, False, False
 
     def claim(self, root: str, pattern: str, entries: dict[str, Entry]) -> list[File]:

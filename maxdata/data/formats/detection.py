@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from maxdata.data.formats import FORMATS, DamagedFile, File, Format, Part, compression
+from maxdata.data.formats.base import NO_NAME
 from maxdata.data.formats.content import HEAD_BYTES, format_of
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Entry, is_url, join, open_file
@@ -25,7 +26,7 @@ def detect_formats(root: str, entries: Sequence[Entry], file_type: str, split_by
 
     given, opens_all = FORMATS.get(file_type), len(entries) <= _MOST_OPENED_FILES
     candidates = [format for format in FORMATS.values() if format.is_archive or not given]
-    searches = [(re.compile(format.file_names).search, format) for format in candidates]
+    searches = [(re.compile(format.file_names).search, format) for format in candidates if format.file_names != NO_NAME]
     is_named_json = re.compile(FORMATS["json"].file_names).search
 
     def detect(entry: Entry) -> File:

@@ -51,12 +51,13 @@ def is_record(line: bytes | None) -> bool:
 
 
 def records_among(lines: Iterable[bytes | None]) -> Iterator[bytes | None]:
-    blank = 0
-    for count, line in enumerate(lines, 1):
+    blank = records = 0
+    for line in lines:
         if line is None or (line and not line.isspace()):
+            records += 1
             yield line
         elif (blank := blank + 1) > MOST_BLANK_LINES:
-            check_emptiness(blank, count, MOST_BLANK_LINES, "lines")
+            check_emptiness(blank, blank + records, MOST_BLANK_LINES, "lines")
 
 
 @functools.lru_cache(maxsize=2**16)

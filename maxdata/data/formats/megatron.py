@@ -1,13 +1,12 @@
 """Megatron's pairs of files: bare token ids in a .bin, and an .idx that says where the documents lie."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from maxdata.data.formats.base import File, Format, Part
+from maxdata.data.formats.base import NO_NAME, File, Format, Part
 from maxdata.data.formats.byte_ranges import read_spans
 from maxdata.data.formats.companions import find, for_each, unmatched_name
 from maxdata.data.formats.megatron_index import SIGNATURE, Index
@@ -22,7 +21,7 @@ _MOST_SEQUENCES_IN_DOCUMENT = 2**22
 
 class Megatron(Format):
     name = "megatron"
-    file_names = re.compile(r"(?!)")  # A .bin may be anything: only its .idx tells.
+    file_names = NO_NAME  # A .bin may be anything: only its .idx tells.
     divisible, streamed, groups, compressible = True, False, False, False
 
     def claim(self, root: str, pattern: str, entries: dict[str, Entry]) -> list[File]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from typing import Any
@@ -13,18 +14,38 @@ from maxdata.storage.text import head_as_text
 _WRITTEN_BY_HAND = (".md", ".rst", ".html", ".htm", ".py")  # These may start with anything.
 _PLAIN_NAME = re.compile(r"[^.]*|.*\.(txt|text)")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_OBJECT_LINE = re.compile(r'^\{"[^"\n]*": ?.*\}[ \r]*$', re.MULTILINE)
+# JSON, markup, WARC, or a first line with a tab or a delimiter that no space follows.
+_SUSPICIOUS_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:[{\[<]|WARC/|(?:[^\t\n,;|]++|[,;|] )*+(?:\t|[,;|][^\r\n]))")
 _PYTHON_DICTS = re.compile(r"\s*(\{'\w+': .*\}\s*\n|\[?\{'\w+': .{2000})")
 _NESTED_TAGS = re.compile(r"\s*<[A-Za-z][^<>]*>\s*\n\s*<([A-Za-z][\w:-]*)[^<>]*>.*?</\1>", re.DOTALL)
 _HEADER = re.compile(r'("?\w*"?([,;|\t]))(?:"?[^\W\d][\w.-]*(?: [\w.-]+){0,2}"?(?:\2|(?=[\r\n])))+[\r\n]')
 _LEAST_CUT_BYTES = 4000  # A head this long may end within a record.
+_MOST_TITLE_ROWS, _TITLE_BYTES = 5, 512
 _LEAST_ROWS, _LEAST_ROWS_WITHOUT_HEADER = 3, 5
 _AS_TEXT = "To train on it as it stands, set grain_file_type=text."
+
+
+def is_plainly_prose(head: bytes, options: ReadOptions) -> bool:
+    """A quick test that spares most files the closer looks below."""
+    start = head[:_TITLE_BYTES].lower()
+    has_column = any(column.encode() in start for column in _wanted(options))
+    return not (has_column or b"\0" in head or b'\n{"' in start or _SUSPICIOUS_START.match(head))
+
+
+def _wanted(options: ReadOptions) -> list[str]:
+    return [column.lower() for column in options.expected_columns or options.columns or ()]
 
 
 def records_behind_text(name: str, head: bytes) -> Format | None:
     """The kind of JSON that it holds, if it plainly does. `name` is in lower case."""
     text = head_as_text(head)
-    if name.endswith(_WRITTEN_BY_HAND) or not _JSON_START.match(text):
+    if name.endswith(_WRITTEN_BY_HAND):
+        return None
+    objects = len(_OBJECT_LINE.findall(text))
+    if objects > 1 and 2 * objects > len(text.strip().splitlines()):  # The other lines are then bad records.
+        return FORMATS["jsonl"]
+    if not _JSON_START.match(text):
         return None
     text = text.lstrip()
     try:
@@ -46,16 +67,18 @@ def table_behind_text(path: str, name: str, head: bytes, options: ReadOptions) -
         return None
     text = head_as_text(head)
     header = _HEADER.match(text)
-    if header:
-        names = {cell.strip('"\r\n').casefold() for cell in header[0].split(header[2])}
-        if names & {column.casefold() for column in options.expected_columns or options.columns or ()}:
-            return FORMATS["tsv" if header[2] == "\t" else "csv"]
-    is_cut = len(head) >= _LEAST_CUT_BYTES
+    is_cut, lines = len(head) >= _LEAST_CUT_BYTES, text.splitlines(keepends=True)
+    for place, delimiter in itertools.product(range(min(len(lines), _MOST_TITLE_ROWS + 1)), "\t,;|"):
+        cells = [cell.strip().strip('"').lower() for cell in lines[place].split(delimiter)]
+        if len(cells) > 1 and any(column in cells for column in _wanted(options)):
+            is_sure = header and not place  # Otherwise the line may be prose that lists the word.
+            if is_sure or _even_rows("".join(lines[place:]), delimiter, is_cut) >= _LEAST_ROWS:
+                return FORMATS["tsv" if delimiter == "\t" else "csv"]
     if (header and _even_rows(text, header[2], is_cut) >= _LEAST_ROWS) or (
         not options.wants_ids and "\t" in text and _even_rows(text, "\t", is_cut) >= _LEAST_ROWS_WITHOUT_HEADER
     ):
         raise DataError(
-            f"{path} holds a table, not plain text. Its first row is {text.splitlines()[0][:80]!r}.\n"
+            f"{path} holds a table, not plain text. Its first row is {lines[0].rstrip()[:80]!r}.\n"
             f"Give it a header if it has none, and name the column in {options.columns_key}. {_AS_TEXT}"
         )
     return None

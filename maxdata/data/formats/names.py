@@ -14,9 +14,10 @@ SPLIT_WORDS = {
 
 _NOTES = re.compile(r"(README|LICEN[SC]E)(\.\w+)?|(?i:readme\.(md|txt|rst))")
 _SIDE_FILES = re.compile(
-    r"_SUCCESS|_(common_)?metadata|(dataset_infos?|features)\.json|.*_\$folder\$|_(started|committed)_\w+"
-    r"|meta\.pkl|(MD5|SHA\d+)SUMS(\.txt)?|.*\.(md5|sha\d+|crc)|Thumbs\.db|desktop\.ini"
+    rf"{_NOTES.pattern}|_SUCCESS|_(common_)?metadata|(dataset_infos?|features)\.json|_(started|committed)_\w+"
+    r"|meta\.pkl|(MD5|SHA\d+)SUMS(\.txt)?|Thumbs\.db|desktop\.ini"
 )
+_SIDE_ENDINGS = (".md5", ".sha1", ".sha256", ".sha512", ".crc", "_$folder$")
 _SIDE_FOLDERS = re.compile(r"(^|/)(_temporary|_spark_metadata|__MACOSX)/")  # Spark keeps unfinished copies in one.
 _SPARK_PART = re.compile(r"(^|/)part-\d{5,}-([^/]*[-.])?c\d{3,}(\.[^/]*)?$")
 
@@ -35,7 +36,10 @@ def is_note(name: str) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    return is_note(name) or bool(_SIDE_FILES.fullmatch(name.rpartition("/")[2]) or _SIDE_FOLDERS.search(name))
+    folder, _, base = name.rpartition("/")
+    return bool(
+        _SIDE_FILES.fullmatch(base) or base.endswith(_SIDE_ENDINGS) or ("_" in folder and _SIDE_FOLDERS.search(name))
+    )
 
 
 def is_litter(name: str) -> bool:
@@ -52,25 +56,27 @@ def held_out_names(names: Collection[str], texts: Collection[str]) -> list[str]:
 
     Among documents and source code, "test" is an ordinary word, so a text needs more evidence than a file of records.
     """
-    if not _HINT.search("\n".join(names).lower()):
+    hinted = {name: SUFFIX.sub("", name.lower()) for name in names if _HINT.search(name.lower())}
+    steps = {name: step for name, path in hinted.items() if (step := _held_out_step(path))}
+    if not steps:
         return []
-    plain = {name: SUFFIX.sub("", name.lower()) for name in names}
-    steps = {name: step for name, path in plain.items() if (step := _held_out_step(path))}
-    others = {_shape(path) for name, path in plain.items() if name not in steps} if steps else set()
+    # All at once, since there may be millions of names, of few shapes.
+    others = set(_shape("\n".join(name for name in names if name not in steps).lower()).splitlines())
+    others = {SUFFIX.sub("", shape) for shape in others}
     has_training = any(map(_TRAINING_WORD.search, others))
     training = {_TRAINING_WORD.sub("\0", shape) for shape in others}
     training_folders = {shape[: shape.index("\0/") + 2] for shape in training if "\0/" in shape}
-    is_prose = 2 * sum(bool(_PLAIN_TEXT.search(plain[name])) for name in texts) > len(texts)
+    is_prose = 2 * sum(bool(_PLAIN_TEXT.search(SUFFIX.sub("", name.lower()))) for name in texts) > len(texts)
 
     def is_held_out(name: str) -> bool:
-        shape = _HELD_OUT_WORD.sub("\0", _shape(plain[name]))
+        shape = _HELD_OUT_WORD.sub("\0", _shape(hinted[name]))
         is_only_that = bool(_ONLY_HELD_OUT.fullmatch(steps[name]))
         has_twin = shape in training or re.sub("[-_. ]\0", "", shape) in others
         if name not in texts:
             return has_training or is_only_that or has_twin
         is_beside_training = shape[: shape.find("\0/") + 2] in training_folders
         is_one_of_few = is_only_that and "/" not in name and len(others) <= _FEW_NAMES
-        return is_prose and bool(_PLAIN_TEXT.search(plain[name])) and (has_twin or is_beside_training or is_one_of_few)
+        return is_prose and bool(_PLAIN_TEXT.search(hinted[name])) and (has_twin or is_beside_training or is_one_of_few)
 
     return list(filter(is_held_out, steps)) if others else []
 
@@ -86,7 +92,7 @@ def _held_out_step(path: str) -> str | None:
 
 
 def _shape(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
+    return re.sub(r"\d(?<!\.[bl]z\d)\d*", "0", path)  # Not the digit of .bz2 or .lz4.
 
 
 class MemberNames:

@@ -5,11 +5,11 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from maxdata.data.formats.base import FORMATS, Format, Part, ReadOptions
+from maxdata.data.formats.base import FORMATS, NO_NAME, Format, Part, ReadOptions
 from maxdata.data.formats.content import HEAD_BYTES, plain_name, read_head
 from maxdata.data.formats.limits import MOST_BLANK_LINES
 from maxdata.data.formats.lines import LineFormat, read_lines, records_among, split_chunks
-from maxdata.data.formats.misnamed import records_behind_text, refuse_markup, table_behind_text
+from maxdata.data.formats.misnamed import is_plainly_prose, records_behind_text, refuse_markup, table_behind_text
 from maxdata.data.formats.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, DamagedFile, Record
 from maxdata.storage.text import decode_text, head_as_text, utf8_chunks
 
@@ -54,7 +54,7 @@ class TextLines(Format):
     """Also a format of its own, for hub datasets, whose text files have a record on each line."""
 
     name, kind = "text-lines", "text"
-    file_names = re.compile(r"(?!)")
+    file_names = NO_NAME
     divisible, streamed = True, False
 
     def with_options(self, options: ReadOptions) -> Format:
@@ -100,11 +100,12 @@ class _Sections(Format):
 
 def _true_format(part: Part, head: bytes) -> Format | None:
     """None for text. If the user has said that it is text, only an archive is anything else."""
+    if is_plainly_prose(head, part.options):
+        return None
     is_given, name = bool(part.options.file_type), plain_name(part.path)
-    if b"\0" in head or head.lstrip(b"\xef\xbb\xbf\r\n").startswith((b"WARC/", b"<doc ")):
-        for format in FORMATS.values():
-            if (format.is_archive if is_given else format.has_signature) and format.recognises(head):
-                return format
+    for format in FORMATS.values():
+        if (format.is_archive if is_given else format.has_signature) and format.recognises(head):
+            return format
     if is_given:
         return None
     refuse_markup(part.path, name, head)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from maxdata.data.formats.base import Format, Part
+from maxdata.data.formats.base import NO_NAME, Format, Part
 from maxdata.data.formats.lines import records_among, split_chunks
 from maxdata.data.formats.records import TOO_LARGE, BadRecord, DamagedFile, Record
 from maxdata.data.formats.text import decode_record, with_plain_line_ends
@@ -17,7 +17,7 @@ _NOT_CLOSED = b"\0"  # Put after the file, so that whatever follows its last </d
 
 class WikiExtractor(Format):
     name = "wikiextractor"
-    file_names = re.compile(r"(?!)")  # With --json, files of the same names hold JSON Lines.
+    file_names = NO_NAME  # With --json, files of the same names hold JSON Lines.
     has_signature = True
 
     def recognises(self, head: bytes) -> bool:
