@@ -87,7 +87,8 @@ def table_behind_text(path: str, name: str, head: bytes, options: ReadOptions) -
 def _even_rows(text: str, delimiter: str, is_cut: bool) -> int:
     """How many rows there are, if all have the same several cells. Indented lines are no rows."""
     quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    rows = list(filter(None, csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting)))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    rows = list(filter(None, reader))
     rows = rows[:-1] if is_cut else rows
     is_even = len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and all(row[0].strip() for row in rows[1:])
     return len(rows) if is_even else 0

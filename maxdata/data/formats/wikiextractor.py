@@ -9,7 +9,9 @@ from maxdata.data.formats.records import TOO_LARGE, BadRecord, DamagedFile, Reco
 from maxdata.data.formats.text import decode_record, with_plain_line_ends
 from maxdata.storage.text import head_as_text, utf8_chunks
 
-_START = re.compile(r'\s*<doc id="(?P<id>[^"\n]*)"[^\n]*? url="(?P<url>[^"\n]*)" title="(?P<title>[^\n]*)">\r?(\n|\Z)')
+_START = re.compile(
+    r'\s*<doc id="(?P<id>[^"\n]*)"[^\n]*? url="(?P<url>[^"\n]*)" title="(?P<title>[^\n]*)"> *(\r\n?|\n|\Z)'
+)
 _END = b"\n</doc>"
 _ESCAPES = {"&lt;": "<", "&gt;": ">", "&amp;": "&"}
 _NOT_CLOSED = b"\0"  # Put after the file, so that whatever follows its last </doc> can be told.
@@ -48,7 +50,7 @@ def _article(section: bytes) -> Record:
     title = _unescaped(start["title"])
     body = _unescaped(text[start.end() :])
     first_line, _, rest = body.partition("\n")
-    body = rest if first_line == title else body  # As with --json, the title is a field of its own.
+    body = rest if first_line.rstrip() == title else body  # As with --json, the title is a field of its own.
     return {"text": body.strip("\n"), "title": title.replace("&quot;", '"'), "id": start["id"], "url": start["url"]}
 
 
