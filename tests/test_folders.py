@@ -97,6 +97,16 @@ def test_d3_a_stray_stops_the_start_with_advice_that_works(names, stray, glob):
     assert texts(f"ds/**/{glob}") == [name for name in names.split() if name != "test.jsonl"]
 
 
+def test_a_collection_of_many_formats_is_read_whole_but_not_with_a_stray():
+    make("a.jsonl d.txt")
+    write("ds/b.csv", "text\nb\n")
+    write("ds/c.tsv", "text\nc\n")
+    assert texts("ds") == ["a.jsonl", "b", "c", "d.txt"]
+    make("credentials")
+    with pytest.raises(DataError, match="of another kind"):
+        texts("ds")
+
+
 def test_d7_a_glob_of_markdown_keeps_every_readme():
     make("README.md a/README.md a/b.md c/README.md", "md")
     assert texts("md/**/*.md") == ["README.md", "a/README.md", "a/b.md", "c/README.md"]

@@ -41,6 +41,7 @@ def picked(names, split, name=None, card="# No header"):
     [
         ("a.csv b/c.csv .d.csv __MACOSX/a.csv load.py dataset_infos.json logo.png", "train", "a.csv b/c.csv"),
         ("c4-train.0.json.gz c4-validation.0.json.gz contest.json.gz", "train", "c4-train.0.json.gz"),
+        ("a.csv b.tsv c.zip d.csv.lz4", "train", "a.csv b.tsv c.zip d.csv.lz4"),
         ("train.txt my_dev2.txt valid.txt devices.txt", "validation", "my_dev2.txt valid.txt"),
         ("train/a.jsonl en/testing_1/b.jsonl test.jsonl", "test", "en/testing_1/b.jsonl"),
         (

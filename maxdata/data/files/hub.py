@@ -155,8 +155,8 @@ def _says(path: str, split: str) -> bool:
 
 
 def _of_one_kind(root: str, names: list[str]) -> list[str]:
-    """A repository may hold the same data in two formats."""
-    kinds = {name: found[1].lower() for name in names if (found := _DATA_NAME.search(name))}
+    """A repository may hold the same data in two formats. To `datasets`, CSV and TSV are one."""
+    kinds = {name: found[1].lower().replace("tsv", "csv") for name in names if (found := _DATA_NAME.search(name))}
     counts = collections.Counter(kind for kind in kinds.values() if kind != "zip")
     kind = max(_KINDS, key=counts.__getitem__)
     if others := [name for name in kinds if kinds[name] not in (kind, "zip")]:

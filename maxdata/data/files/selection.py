@@ -21,6 +21,7 @@ from maxdata.storage import Entry, is_url, join
 # Dolma and RedPajama keep these beside `documents`, with a record about each document.
 _ANNOTATIONS = re.compile(r"(.*/|)(attributes|quality_signals|minhash|duplicates)/.*\.(jsonl?|parquet)(\.\w+)?")
 _HADOOP_PART = re.compile(r"part-([mr]-)?\d+[^/]*")
+_MANY_FORMATS = 3
 _PROSE = (".txt", ".text", ".md", ".rst", ".html", ".htm")
 
 
@@ -111,6 +112,10 @@ def refuse_strays(root: str, files: Sequence[File]) -> None:
         kinds = _kinds_of_text(files)
     if len(counts := Counter(kinds)) < 2:
         return
+    if _is_a_collection(files, counts):
+        shown = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+        logger.warning(f"All these files of {root} are read: {shown}. A glob leaves out what is no data.")
+        return
     main = max(counts, key=lambda kind: (counts[kind], kind != "text"))
     strays = [(kind, file) for kind, file in zip(kinds, files, strict=True) if kind != main]
     example = files[kinds.index(main)].name
@@ -121,6 +126,17 @@ def refuse_strays(root: str, files: Sequence[File]) -> None:
         f"{join(root, strays[0][1].name)} ({strays[0][0]}) is of another kind than the {counts[main]} {main} file(s) "
         f"beside it{more}.\nIf it is no data, move it away or use a glob{advice}. "
         "If it is, make each kind a source of its own, or name all files in a .list."
+    )
+
+
+def _is_a_collection(files: Sequence[File], counts: Counter[str]) -> bool:
+    """Where records come in many formats and none prevails, a file that is named as data is no stray."""
+    records = [count for kind, count in counts.items() if kind != "text"]
+    if len(records) < _MANY_FORMATS or 3 * max(records) > 2 * sum(records):
+        return False
+    return all(
+        plain_name(file.name).endswith(".txt") if file.format == "text" else not FORMATS[file.format].is_archive
+        for file in files
     )
 
 
