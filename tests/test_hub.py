@@ -41,6 +41,7 @@ def picked(names, split, name=None, card="# No header"):
     [
         ("a.csv b/c.csv .d.csv __MACOSX/a.csv load.py dataset_infos.json logo.png", "train", "a.csv b/c.csv"),
         ("c4-train.0.json.gz c4-validation.0.json.gz contest.json.gz", "train", "c4-train.0.json.gz"),
+        ("a.csv b.tsv c.zip d.csv.lz4", "train", "a.csv b.tsv c.zip d.csv.lz4"),
         ("train.txt my_dev2.txt valid.txt devices.txt", "validation", "my_dev2.txt valid.txt"),
         ("train/a.jsonl en/testing_1/b.jsonl test.jsonl", "test", "en/testing_1/b.jsonl"),
         (
@@ -77,7 +78,7 @@ def test_the_card_tells_configurations_and_splits(name, split, expected):
     ("names", "name", "card", "told"),
     [
         ("data.jsonl test.jsonl val.jsonl", None, "", "no split 'train'. It has: validation, test"),
-        ("load.py data.zip", None, "", "no data files"),
+        ("load.py logo.png", None, "", "no data files"),
         (CARDED, "fr", CARD, "no configuration 'fr'. Set hf_name to one of: en, de, 2024"),
         (CARDED, None, CARD.replace("true", "false"), "no default configuration"),
         (CARDED, None, "---\nconfigs: [\n---", "README.md does not state"),

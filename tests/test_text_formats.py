@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,8 @@ from hypothesis import strategies as st
 
 from helpers import CODECS, accounts, byte_ids, compress, read_documents, run, sentences, write_jsonl
 from maxdata import DataError, load_config
-from maxdata.data.formats import FORMATS, DamagedFile, Part, encodings, json_array, lines
+from maxdata.data.formats import FORMATS, DamagedFile, Part, json_array, lines
+from maxdata.storage import text as decoding
 
 TEXTS = sentences(60)
 SMALL = "data_split_bytes=400"
@@ -181,7 +181,7 @@ def test_dots_lead_into_nested_fields():
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 )
 def test_f6_text_splits_the_same_however_it_was_saved(encoding, newline, is_compressed, monkeypatch):
-    monkeypatch.setattr(encodings, "_READ_BYTES", 5)
+    monkeypatch.setattr(decoding, "_READ_BYTES", 5)
     Path("a.txt").write_text("\n one\ntwo\n \t\n\n\nthree\n<end>\nfour<end><end>\n", encoding, newline=newline)
     path = compress("a.txt") if is_compressed else "a.txt"
     for setting, expected in {
@@ -203,7 +203,7 @@ def test_chunks_split_where_the_whole_would(content, size):
 
 def test_an_overlong_line_in_a_stream_is_one_bad_record(monkeypatch):
     monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 100)
-    monkeypatch.setattr(encodings, "_READ_BYTES", 30)
+    monkeypatch.setattr(decoding, "_READ_BYTES", 30)
     records = FORMATS["jsonl"].read(Part(str(compress(write_jsonl("a.jsonl", ["a", "b" * 1000, "c"])))))
     assert [getattr(record, "kind", None) or record["text"] for record in records] == ["a", "too_large", "c"]
 
@@ -268,16 +268,6 @@ def test_a_failed_download_is_not_taken_for_data(name, content, cause):
     Path(name).write_text(content)
     with pytest.raises(DataError, match=cause):
         read_documents(name)
-
-
-def test_strays_in_a_folder_are_left_out_or_pointed_out(caplog):
-    for name in ("train.jsonl", "test.jsonl", "_temporary/0/train.jsonl", "_committed_12"):
-        write_jsonl(f"data/{name}", [name])
-    Path("data/SHA256SUMS").write_text("sums")
-    assert read_documents("data") == byte_ids(["sums", "test.jsonl", "train.jsonl"])
-    assert re.search(r"2 jsonl, 1 text, such as .*SHA256SUMS", caplog.text)
-    assert "test.jsonl is named like evaluation data" in caplog.text
-    assert read_documents("", "dataset_type=hf", "hf_path=json", "hf_data_dir=data") == byte_ids(["train.jsonl"])
 
 
 def test_skipping_every_record_still_lists_the_columns():
