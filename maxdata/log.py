@@ -19,16 +19,17 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _as_one_message(text: str) -> str:
-    """Further lines are indented, so that a newline in a name cannot start what looks like another message."""
-    return re.sub(r"\n(?=\s*(error|notice):)", r"\\n", printable(text)).replace("\n", "\n  ")
+def _as_one_message(text: str, level: int) -> str:
+    """A newline in a name must not start what looks like another message, so a notice's further lines are indented."""
+    text = re.sub(r"\n(?=\s*(error:|notice:|\[host ))", r"\\n", printable(text))
+    return re.sub(r"\n(?! )", "\n  ", text) if level >= logging.WARNING else text
 
 
 class _PrintableRecord(logging.LogRecord):
     """Libraries log the run's paths too."""
 
     def getMessage(self) -> str:
-        return super().getMessage() if self.name == logger.name else _as_one_message(super().getMessage())
+        return super().getMessage() if self.name == logger.name else _as_one_message(super().getMessage(), self.levelno)
 
 
 class _Terminal(logging.Handler):
@@ -40,7 +41,7 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up on each call, because the progress bar swaps the streams.
         stream = sys.stderr if self._stdout_is_data or record.levelno >= logging.WARNING else sys.stdout
-        message = _as_one_message(without_secrets(record.getMessage()))
+        message = _as_one_message(without_secrets(record.getMessage()), record.levelno)
         stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{message}\n")
         stream.flush()
 

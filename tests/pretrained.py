@@ -66,7 +66,7 @@ def our_logits(model, parameters, ids, last=128):
     return np.asarray(jax.jit(logits)(jax.device_get(parameters), np.array([ids])))
 
 
-def assert_same_logits(reference, name, ours, ids, **options):
+def assert_same_logits(reference, name, ours, ids, tolerance=1e-3, **options):
     theirs = np.load(reference("models.logits", name, ids, **options))
     assert theirs.std() > 0.1
-    np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=0)

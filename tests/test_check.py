@@ -102,7 +102,7 @@ def test_the_start_of_a_sequential_file_tells_its_length(kind):
 def test_chats_are_estimated_and_counted_as_training_sees_them():
     texts = prose(LATIN, 200_000, 80, 0)
     write_rows("chats.jsonl", [{"messages": turns(*pair)} for pair in zip(texts[::2], texts[1::2], strict=True)])
-    settings = ["packing=true", "data_split_bytes=200000", "global_batch_size=4"]
+    settings = ["packing=true", "data_split_bytes=200000", "global_batch_size=4", "sft_long_examples=truncate"]
     arguments = [*chat_settings("chats.jsonl", *settings), "steps=null"]
     estimate, full = (check(*arguments, extent) for extent in ("--sample=15MB", "--full"))
     assert_near(estimate["sources"][0], full["sources"][0])
@@ -254,7 +254,7 @@ def test_chats_are_warned_of_too():
     write_rows("chats.jsonl", [{"messages": turns(f"q{n}", "a" * 100)} for n in range(50)])
     settings = chat_settings("chats.jsonl")
     assert not kinds(check(*settings))
-    assert kinds(check(*settings, "max_target_length=64")) == ["mostly_truncated"]
+    assert kinds(check(*settings, "max_target_length=64", "sft_long_examples=truncate")) == ["mostly_truncated"]
     Path("chat.jinja").write_text("{{ bos_token }}" + Path("chat.jinja").read_text())
     assert kinds(check(*settings)) == ["doubled_bos"]
 

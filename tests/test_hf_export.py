@@ -86,7 +86,7 @@ def test_an_adapter_gives_the_same_logits_here_merged_and_in_peft(reference, ove
     assert np.abs(ours - our_logits(model, Parameters(parameters.weights, {}), IDS[:40])).max() > 0.1
     write(model, parameters.weights, "base")
     write(model, merged(model, *jax.device_put(parameters)), "merged")
-    hf_export.write_adapter(model, parameters.adapters, "", Path(), "float32")
+    hf_export.write_adapter(model, parameters, "", Path(), "float32")
     assert_same_logits(reference, "merged", ours, IDS[:40])
     assert_same_logits(reference, "base", ours, IDS[:40], adapter=".")
 

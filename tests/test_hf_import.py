@@ -153,7 +153,7 @@ def write_config(family, **changes):
 def test_what_would_change_the_numbers_is_refused_by_name(family, changes, named):
     write_config(family, **changes)
     with pytest.raises(ConfigError, match=named):
-        load_config("base.yml", "load_hf_model=model")
+        load_config("base.yml", "load_hf_model=model", "max_target_length=256")
 
 
 @pytest.mark.parametrize(

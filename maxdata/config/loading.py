@@ -49,6 +49,8 @@ def to_yaml(config: Config) -> str:
     values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
     if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
         del values["tokenizer_path"]
+    if config.data.longest_row:
+        values["max_target_length"] = "auto"
     if config.model.load_hf_model and not config.model.override_model_config:
         del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

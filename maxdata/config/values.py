@@ -3,7 +3,6 @@
 So `run_name: 007` stays "007" and `learning_rate: 3e-4` is a number, whatever YAML would have guessed.
 """
 
-import codecs
 import re
 import typing
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 
 from maxdata.errors import ConfigError
 from maxdata.storage import Location
+from maxdata.storage.text import decode_text
 
 Raw = str | list[Any] | dict[str, Any]
 
@@ -28,9 +28,7 @@ _MAX_VALUES, _MAX_CHARACTERS = 100_000, 2**23  # Aliases can make a small file e
 def read_yaml(path: Location) -> list[tuple[str, Raw, int]]:
     """The file's top-level (key, value, line) entries in order, repeats included."""
     try:
-        content = path.read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(path.read_bytes())
         documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value != ""]
         if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
             raise ConfigError(f"{path} must hold one set of `key: value` lines{'' if documents else ', but is empty'}.")

@@ -1,6 +1,5 @@
 """Makes each source's recipe from its settings. The tokenizer is loaded once, and only if it is needed."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
@@ -110,12 +109,19 @@ class Cookbook:
         if use_sft and len(columns) == 2 and columns[1] == "tools":  # They come with any column of messages.
             columns = columns[:1]
         expected = sum(SHAPES, columns) if use_sft and columns == TEXT else columns
-        options = ReadOptions(None if transform else columns, key, wants_ids, source.text_split or "file", delimiter)
-        options = dataclasses.replace(
-            options, expected_columns=expected, tsv_quoting=source.tsv_quoting, use_sft=use_sft
+        options = ReadOptions(
+            None if transform else columns,
+            key,
+            wants_ids,
+            source.text_split or "file",
+            delimiter,
+            expected_columns=expected,
+            tsv_quoting=source.tsv_quoting,
+            use_sft=use_sft,
+            file_type=source.format or "",
+            token_dtype=source.token_dtype or "int64",
+            separator_id=source.document_separator_id,
         )
-        options = dataclasses.replace(options, file_type=source.format or "", token_dtype=source.token_dtype or "int64")
-        options = dataclasses.replace(options, separator_id=source.document_separator_id)
         formats = {name: plugins.find_format(name) for name in sorted({file.format for file in files})}
         vocab_size = self._limit_of_ids() if wants_ids else None
         token_dtype = source.token_dtype if wants_ids and source.token_dtype else "int64"

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import os
 import uuid
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,6 +14,7 @@ from maxdata.config.row_length import SHORTEST_FITTED_ROW
 from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data import blocks, plugins
 from maxdata.data.cookbook import Cookbook
+from maxdata.data.files.selection import real_paths
 from maxdata.data.files.sources import Recorded, find_files
 from maxdata.data.formats import File
 from maxdata.data.mixture import Stage
@@ -24,7 +24,7 @@ from maxdata.data.tokenizers import Tokenizer
 from maxdata.data.windows import is_shuffled_whole
 from maxdata.errors import ConfigError
 from maxdata.log import logger
-from maxdata.storage import Location, access, configure, is_url, join, locate
+from maxdata.storage import Location, access, configure, join, locate
 
 Role = Literal["train", "eval"]
 
@@ -184,8 +184,7 @@ def _check_held_out_files(sources: Sequence[SourceFiles], config: DataConfig) ->
     """What one source holds out, another must not train on."""
 
     def paths(source: SourceFiles) -> set[str]:
-        joined = (join(source.root, file.name) for file in source.files)
-        return {path if is_url(path) else os.path.realpath(path) for path in joined}
+        return set(real_paths(source.root, (file.name for file in source.files)))
 
     def documents(source: SourceFiles) -> dict[str, Any]:
         return source.recipe.identity() | {"held_out_fraction": 0}

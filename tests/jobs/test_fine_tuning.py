@@ -47,7 +47,7 @@ def test_dolly_rows_train_adapters_on_two_hosts_and_then_on_one_as_in_peft(refer
     run(command(["train", *settings, "steps=20", "eval_interval=100", "eval_start_step=19"]))
 
     model, parameters = load_run("run_name=a")
-    write_adapter(model, initial_adapters(model), "", Path(), "float32")
+    write_adapter(model, parameters._replace(adapters=initial_adapters(model)), "", Path(), "float32")
     steps = metrics("maxdata_output/a")
     rates = column(steps, "learning/current_learning_rate")
     expected = reference("models.fine_tune", "model", inspect(*settings, "--steps=0:20"), rates, 0.1, adapter=".")

@@ -26,15 +26,15 @@ def one_device(*arguments):
     return run(command(arguments)).stdout
 
 
-# Further on, GPT-2 magnifies float32's rounding until Transformers' own attention kernels differ by more than 1e-3.
-@pytest.mark.parametrize(("name", "length"), [(SMOL, 300), ("gpt2", 128)])
-def test_logits_match_transformers_after_the_import_and_after_the_export(reference, name, length):
+# GPT-2 magnifies float32's rounding: its logits reach 200, and Transformers' own attention kernels differ too.
+@pytest.mark.parametrize(("name", "length", "tolerance"), [(SMOL, 300, 1e-3), ("gpt2", 128, 2e-3)])
+def test_logits_match_transformers_after_the_import_and_after_the_export(reference, name, length, tolerance):
     config, parameters = imported(name)
     ids = load_tokenizer(config.data).encode([" ".join(sentences(40))])[0][:length].tolist()
     ours = our_logits(config.model, parameters, ids)
-    assert_same_logits(reference, name, ours, ids)
+    assert_same_logits(reference, name, ours, ids, tolerance)
     maxdata("export", f"load_hf_model={name}", "--to=out")
-    assert_same_logits(reference, "out", ours, ids)
+    assert_same_logits(reference, "out", ours, ids, tolerance)
     Path("out/model.safetensors").unlink()
 
 
@@ -67,7 +67,7 @@ def test_gpt2_learns_from_a_list_of_short_files_and_continues_text_as_in_transfo
     one_device("train", *settings, "dtype=float32", "num_epoch=2", "learning_rate=3e-4")
     steps = metrics("maxdata_output/log")
     tokens = load_tokenizer(load_config("base.yml", "tokenizer_path=gpt2").data).encode(texts)
-    assert sum(column(steps, "learning/total_weights")) == 2 * sum(len(ids) + 1 for ids in tokens)
+    assert sum(column(steps, "learning/total_weights")) == 2 * sum(map(len, tokens))
     assert steps[-1]["learning/loss"] < steps[0]["learning/loss"] / 2
 
     prompts = ["Log 3: the copper", "Once upon a time, in a land far away, there"]

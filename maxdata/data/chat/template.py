@@ -20,6 +20,7 @@ from maxdata.data.tokenizers.descriptions import GUARD
 from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE, Settings
 from maxdata.errors import ConfigError
 from maxdata.storage import locate
+from maxdata.storage.text import decode_text
 
 __all__ = ["ChatError", "ChatTemplate", "find_template", "load_chat_template"]
 
@@ -181,13 +182,13 @@ def find_template(config: DataConfig, settings: Settings) -> tuple[str, Any]:
     origin, files = f"The chat template of {config.tokenizer_path}", settings.files
     if "chat_template.jinja" in files:
         named = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
-        return origin, {name: files[file].decode(errors="replace") for name, file in named.items() if file in files}
+        return origin, {name: decode_text(files[file], "replace") for name, file in named.items() if file in files}
     return origin, settings.values.get("chat_template") or settings.read("chat_template.json").get("chat_template")
 
 
 def _read_file(path: str) -> Any:
     try:
-        text = locate(path).read_bytes().decode("utf-8-sig")
+        text = decode_text(locate(path).read_bytes())
         is_json = path.endswith(".json") or text.lstrip().removeprefix("{").lstrip().startswith('"')
         found = json.loads(text) if is_json else {"chat_template": text}
     except (OSError, ValueError) as error:

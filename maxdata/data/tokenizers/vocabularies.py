@@ -13,6 +13,7 @@ from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.settings import GENERIC_CLASSES, MERGES_FILE
 from maxdata.errors import ConfigError
 from maxdata.log import logger
+from maxdata.storage.text import decode_text
 
 _LLAMA3_RANKS, _RESERVED = 128_000, "reserved_special_token_{}".format
 _LLAMA3_TOKENS = [
@@ -54,7 +55,7 @@ class MergesTokenizer(_ByteLevelTokenizer):
         self._adopt(vocabulary, added, end, end)
 
     def describe(self) -> Description:
-        lines = self.settings.files[MERGES_FILE].decode("utf-8-sig", "replace").splitlines()
+        lines = decode_text(self.settings.files[MERGES_FILE], "replace").splitlines()
         merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
         for pair in merges:
             if len(pair) != 2 or not all(piece in self._vocabulary for piece in (*pair, "".join(pair))):
