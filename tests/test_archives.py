@@ -192,3 +192,10 @@ def test_r19_a_sound_file_may_have_many_more_empty_records_than_the_limit():
     limits.check_emptiness(10**9, 11 * 10**8, limits.MOST_EMPTY_RECORDS)
     with pytest.raises(DamagedFile):
         limits.check_emptiness(10**6, 10**6 + 10, limits.MOST_EMPTY_RECORDS)
+
+
+def test_files_that_only_share_a_name_are_no_sample():
+    members = {"data.1.json": jsonl("a"), "data.json": jsonl("b"), "data.jsonl": jsonl("cd")}
+    assert read_documents(pack("a.tar", members)) == byte_ids("abcd")
+    with pytest.raises(DataError, match=r"b\.tar"):
+        read_documents(pack("b.tar", {"Dune.jpg": b"\xff\xd8\xff\0", "Dune.txt": b"a", "Dune.2.txt": b"b"}))

@@ -108,7 +108,7 @@ def test_naming_columns_loses_nothing_that_the_answer_depends_on(format):
 
 
 def test_a_table_decodes_only_columns_that_can_matter():
-    schema = pa.schema([(name, pa.string()) for name in ("id", "messages", "prompt", "context", "tools")])
+    schema = pa.schema([(name, pa.string()) for name in ("id", "messages", "context", "tools")])
     assert list(find_columns(schema, ReadOptions(use_sft=True))) == ["messages", "tools"]
 
 

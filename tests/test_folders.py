@@ -10,7 +10,7 @@ from pathlib import Path
 import lz4.frame
 import pytest
 
-from helpers import TESTS, compress, read_documents, write_jsonl
+from helpers import TESTS, byte_ids, compress, read_documents, write_jsonl
 from maxdata import ConfigError, DataError, load_config
 from maxdata.data.corpus import open_corpus
 from maxdata.data.formats import File
@@ -298,3 +298,27 @@ def test_text_is_decoded_by_its_mark_and_never_by_a_guess(encoding):
     assert decode_text("café\r\n".encode(encoding)) == "café\r\n"
     with pytest.raises(UnicodeDecodeError):
         decode_text("café".encode(encoding)[:-1])
+
+
+@pytest.mark.parametrize(
+    "names", ["train.de valid.de test.de", "train.source test.source", "a-0.jsonl test.jsonl dev_matched.jsonl"]
+)
+def test_splits_are_left_out_whatever_their_ending(names):
+    for name in names.split():
+        write_jsonl(f"data/{name}", [name]) if name.endswith("jsonl") else write_jsonl(f"data/{name}", []).write_text(
+            name
+        )
+    assert read_documents("data") == byte_ids(names.split()[:1])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.part", "a.jsonl~", "wget-log"])
+def test_a_leftover_stops_the_start(name):
+    for file in ("a.jsonl", name):
+        write_jsonl(f"data/{file}", ["a"])
+    with pytest.raises(DataError, match="looks like a backup"):
+        read_documents("data")
+
+
+def test_an_array_of_strings_named_as_text_is_read_as_one():
+    Path("a.txt").write_text('["a", "b"]')
+    assert read_documents("a.txt") == byte_ids("ab")

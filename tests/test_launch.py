@@ -295,3 +295,19 @@ def test_a_mistake_prints_no_job(capsys, options, command, message):
     error = capsys.readouterr().err
     assert message in error
     assert "SECRET" not in error
+
+
+def test_runs_of_different_names_get_different_jobs():
+    def job_name(run_name):
+        return yaml.safe_load(maxdata("launch", *JOBSET, "--", "train", f"run_name={run_name}"))["metadata"]["name"]
+
+    names = list(map(job_name, ["7b", "1b", "a" * 50 + "1", "a" * 50 + "2"]))
+    assert len(set(names)) == 4 and all(re.fullmatch("[a-z][a-z0-9-]{,39}", name) for name in names)
+
+
+def test_a_job_that_could_not_start_is_not_written(capsys):
+    maxdata("launch", *JOBSET, "--", "train", "base_output_directory=s3://b/o", status=2)
+    maxdata(
+        "launch", *JOBSET, "--gke-tpu=tpu-v6e-slice:4x4", "--hosts=3", "--devices-per-host=4", "--", "train", status=2
+    )
+    assert re.search("(?s)Orbax writes checkpoints.*has 16 chips", capsys.readouterr().err)

@@ -136,6 +136,19 @@ def test_new_tokens_are_learnt_resumed_and_exported(reference, family, rank, cou
     maxdata("export", "sft.yml", "--to=merged")
     assert json.loads(Path("merged/config.json").read_text())["vocab_size"] == max(258 + count, 264)
     assert reference("models.generate", "merged", ["Go."], 9, is_chat=True)[0]["ids"] == answer["ids"]
+    again = ["sft.yml", "grain_train_files=a.jsonl", "run_name=again", "global_batch_size=1"]
+    assert 257 + count in inspect(*again, "load_hf_model=merged")[0]["targets"]
+    if added.startswith("new_tokens"):
+        swapped = f"new_tokens=[{','.join(names[::-1])}]"
+        for tokens, status in ((added, 0), (swapped, 2)):
+            maxdata(
+                "check",
+                *again,
+                "load_hf_model=model",
+                "load_parameters_path=maxdata_output/default",
+                tokens,
+                status=status,
+            )
     if rank:
         maxdata("export", "sft.yml", "--adapter", "--to=adapter")
         ids = [256, 257 + count, 97]

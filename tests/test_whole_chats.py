@@ -220,6 +220,39 @@ def test_a_records_own_system_message_is_kept_beside_that_of_its_messages():
     assert read({"system": "B", "messages": turns("q", "a", system="B")}) == ["^s:B;u:q;a:<a$>"]
 
 
+@pytest.mark.parametrize(
+    "result", [["a.txt", "b.txt"], [{"title": "T", "text": "s"}], [{"type": "file"}], {"a": 1}, 42, []]
+)
+def test_a_result_that_is_no_text_is_written_as_json(result):
+    for turn in (RESULT | {"content": result}, parts("user", {"type": "tool_result", "content": result})):
+        assert f"t:{json.dumps(result)};" in read({"messages": [*WITH_CALL[:2], turn, ANSWER]})[0]
+
+
+def test_parts_that_lie_in_unusual_places_are_kept_or_refused():
+    assert read({"prompt": "Say 1 or 0.", "input": "1", "response": "a"}) == ["^u:Say 1 or 0.\n\n1;a:<a$>"]
+    assert read({"system": [{"type": "text", "text": "S"}], "messages": turns("q", "a")}) == ["^s:S;u:q;a:<a$>"]
+    record = {"messages": [{"role": "system", "content": "S", "tools": json.dumps(TOOLS)}, *turns("q", "a")]}
+    for style in ("chat_template=default", template("{{ m.content }}{{ m.tools }}")):
+        assert json.dumps(TOOLS) in read(record, style)[0]
+    for record in ({"messages": [ANSWER], "prompt": "q"}, {"messages": turns("q", "a", "r"), "response": "b"}):
+        with pytest.raises(DataError, match=f"column '{list(record)[1]}' holds a part of the chat"):
+            read(record)
+
+
+def test_reasoning_that_only_the_prompt_opens_is_written_and_closed():
+    prompt = "{% if add_generation_prompt %}a:<think>\n{% endif %}"
+    style = template("{{ m.content.split('</think>')[-1] }}", prompt=prompt)
+    for answer in ({"content": "<think>x</think>a"}, {"content": "a", "reasoning": "x"}):
+        assert read({"messages": [*turns("q"), ANSWER | answer]}, style) == ["u:q$a:<think>\n<x\n</think>\n\na$>"]
+    assert read({"messages": turns("q", "a")}, style) == ["u:q$a:<think>\n<\n</think>\n\na$>"]
+
+
+def test_a_prompt_that_has_the_template_already_does_not_get_it_again():
+    for answer in ("a", "a</s>\n"):
+        assert read({"prompt": "<s>u:q;a:", "completion": answer}) == ["^u:q;a:<a$>"]
+    assert read({"prompt": "<s> is what?", "completion": "BOS"}) == ["^u:<s> is what?;a:<BOS$>"]
+
+
 def random_chat(generator):
     """Each part is a word that no other holds."""
     words = []

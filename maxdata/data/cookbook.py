@@ -84,18 +84,17 @@ class Cookbook:
     def _sizes_the_model(self) -> bool:
         """Ids and random tokens need no tokenizer, so theirs may be out of reach, or not be meant."""
         config = self._config
-        if config.new_tokens or (self._tokenizes and config.dataset_type != "synthetic"):
-            return True
-        if config.dataset_type == "synthetic" or config.tokenizer_path == BYTE_TOKENIZER:
-            return False
+        reads_text = self._tokenizes and config.dataset_type != "synthetic"
+        is_unused = config.dataset_type == "synthetic" or (config.tokenizer_path == BYTE_TOKENIZER and not reads_text)
+        if config.new_tokens or is_unused:
+            return bool(config.new_tokens)
         try:
-            return (config.vocab_size or sys.maxsize) >= min(
-                self.tokenizer.core_size, self.tokenizer.first_new_id or sys.maxsize
-            )
-        except ConfigError as error:
+            least = min(self.tokenizer.core_size, self.tokenizer.first_new_id or sys.maxsize)
+        except ConfigError as error:  # It is told when a text needs the tokenizer.
             if is_outage(error):
                 raise
             return False
+        return reads_text or (config.vocab_size or least) >= least
 
     def recipe(self, source: SourceConfig, files: Sequence[File], is_retired: bool = False) -> Recipe:
         """`source` has all its settings filled in."""

@@ -170,7 +170,10 @@ class Recipe:
         if self.order_version > 1 and self.held_out_fraction and not self._is_on_this_side(conversation.words(), tally):
             return []
         conversation = _conversation(chat.guarded) if chat.guarded else conversation
-        examples = self.template.encode(conversation, self.trains_answers_only, is_guarded=bool(chat.guarded))
+        if conversation.is_pair and self.special and self.special.frame_prompt(conversation.messages[0]["content"]):
+            examples = self.template.encode_applied(conversation, self.trains_answers_only)
+        else:
+            examples = self.template.encode(conversation, self.trains_answers_only, is_guarded=bool(chat.guarded))
         tally["examples"] += 1
         return [
             Document(

@@ -56,6 +56,8 @@ class Origin:
         if self.state:
             config = config.with_model(new_token_ids=saved_model(Progress.read(self.state)).new_token_ids)
             return config, read_fitting(self.state, config.model, True, least)
+        if self.weights:
+            _check_new_tokens(self.weights, cookbook)
         stored = saved_model(read_fitting(self.weights, config.model, False, least)) if self.weights else None
         return with_new_token_ids(config, cookbook, stored), None
 
@@ -107,6 +109,17 @@ def check_branch(steps: int, saved: Progress) -> None:
             f"steps={steps} leaves a branch at step {saved.steps_done} nothing to do. "
             "It counts from the parent's start."
         )
+
+
+def _check_new_tokens(checkpoint: Location, cookbook: Cookbook) -> None:
+    """Their order gives them their ids."""
+    manifest = RunFolder(checkpoint.parent.parent).read_manifest()
+    for learnt in (source["settings"].get("new_tokens") for source in manifest.sources) if manifest else ():
+        if learnt and cookbook.known_ids():
+            tokenizer = cookbook.tokenizer
+            given = [*tokenizer.new_tokens] or [name for name in learnt if name in tokenizer.pipeline.new_tokens]
+            if given[: len(learnt)] != learnt:
+                raise ConfigError(f"The weights in {checkpoint} have learnt {learnt}. Start new_tokens with those.")
 
 
 def _given_checkpoint(config: Config, key: str) -> Location | None:

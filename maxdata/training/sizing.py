@@ -31,7 +31,7 @@ def size_step(config: Config) -> dict[str, Any]:
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program cannot be loaded without the devices.
     topology = find_topology(config.mesh)
     devices, is_gpu = topology.devices(), isinstance(topology, GpuCluster)
-    config = config.with_vocab_size(Cookbook(config.data).vocab_size())
+    config = config.with_vocab_size(config.data.vocab_size or Cookbook(config.data).vocab_size())
     mesh, length = arrange_devices(config.mesh, devices, slices_are_hosts=is_gpu), config.data.max_target_length
     layout, model = BatchLayout.from_config(config.batch, mesh), with_kernel(config, mesh, can_run=False)
     programs, kind = Programs(model, config.optimizer, mesh), devices[0].device_kind
@@ -114,6 +114,7 @@ def _remedies(config: Config, layout: BatchLayout, report: dict[str, Any]) -> li
         f"ici_context_parallelism={2 * mesh['context']}, with half the rows": (
             has_large_activations and rows == 1 and mesh["fsdp"] % 2 == 0
         ),
-        "a larger compile_topology": True,
     }
-    return [remedy for remedy, applies in remedies.items() if applies]
+    found = [remedy for remedy, applies in remedies.items() if applies]
+    is_spread = has_large_state or config.batch.global_batch_size or not found  # More devices then hold less each.
+    return [*found, "a larger compile_topology"] if is_spread else found

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import zlib
 
 from maxdata.commands.arguments import add_config_arguments, config_from, in_range
 from maxdata.commands.schedulers import jobset, slurm, tpu_vm
@@ -49,10 +50,14 @@ def describe_job(arguments: argparse.Namespace, python_arguments: list[str]) -> 
     if python_arguments[:3] == ["-m", "maxdata", "train"] and not arguments.no_check:
         parser = argparse.ArgumentParser("maxdata train")
         add_config_arguments(parser)
-        run = config_from(parser.parse_intermixed_args(python_arguments[3:])).run  # Better now than after the queue.
+        config = config_from(parser.parse_intermixed_args(python_arguments[3:]))  # Better now than after the queue.
+        from maxdata.training.store_check import check_checkpoint_place
+
+        check_checkpoint_place(config)
+        run = config.run
         run_name = run.run_name
         if arguments.scheduler != "slurm" and not is_url(run.base_output_directory):
-            logger.warning("base_output_directory is not in gs:// or s3://. All hosts must share it, and it must last.")
+            logger.warning("base_output_directory is not in a bucket. All hosts must share it, and it must last.")
     name = arguments.name or _plain_name(run_name)
     if name != _plain_name(name):
         raise ConfigError(f"--name takes up to {_LONGEST_NAME} of a-z, 0-9 and -, such as {_plain_name(name)}.")
@@ -61,4 +66,8 @@ def describe_job(arguments: argparse.Namespace, python_arguments: list[str]) -> 
 
 def _plain_name(name: str) -> str:
     """One that every scheduler takes, and in which none finds a pattern, an option or a second line."""
-    return re.sub(r"[^a-z0-9]", "-", name.lower()).lstrip("-0123456789")[:_LONGEST_NAME].rstrip("-") or "maxdata"
+    plain = re.sub(r"[^a-z0-9]", "-", name.lower()).strip("-") or "maxdata"
+    plain = f"run-{plain}" if plain[0].isdigit() else plain
+    if len(plain) <= _LONGEST_NAME:
+        return plain
+    return f"{plain[: _LONGEST_NAME - 9]}-{zlib.crc32(plain.encode()):08x}"  # Long names often differ only at the end.

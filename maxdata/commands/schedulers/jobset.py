@@ -1,6 +1,7 @@
 """A JobSet manifest for Kubernetes."""
 
 import argparse
+import math
 import re
 from typing import Any
 
@@ -62,9 +63,13 @@ def describe(name: str, python_arguments: list[str], options: argparse.Namespace
     metadata: dict[str, Any] = {"name": name}
     slices, resource = 1, "nvidia.com/gpu"
     if (tpu := vars(options)["gke-tpu"]) is not None:  # GKE tells TPU pods of each other.
-        match = re.fullmatch(r"([a-z0-9-]+):([0-9x]+)(?::([1-9][0-9]{0,3}))?", tpu)
+        match = re.fullmatch(r"([a-z0-9-]+):([0-9]{1,4}(?:x[0-9]{1,4}){0,2})(?::([1-9][0-9]{0,3}))?", tpu)
         if not match or not options.devices_per_host:
             raise ConfigError("Give TPUs as in: --gke-tpu tpu-v6e-slice:4x4 --hosts 4 --devices-per-host 4")
+        if (chips := math.prod(map(int, match[2].split("x")))) != options.hosts * options.devices_per_host:
+            raise ConfigError(
+                f"A slice of {match[2]} has {chips} chips, which --hosts times --devices-per-host must equal."
+            )
         slices, resource = int(match[3] or 1), "google.com/tpu"
         pod["nodeSelector"] = {
             "cloud.google.com/gke-tpu-accelerator": match[1],

@@ -6,6 +6,7 @@ the chat gets a number of its own inside each text, and the numbers are looked f
 
 import dataclasses
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -18,6 +19,7 @@ _TAG = "7390154826{:07d}"  # Digits survive every filter.
 _TAGS = re.compile(_TAG.replace("{:07d}", r"(\d{7})"))
 _OUTSIDE_MARKUP = re.compile(r"<[^<>\s]{1,200}>|(\S)")
 _NEAR_THE_END = 256
+_REASONING = "the reasoning"
 _NAMES = {"system": "the system message", "user": "a user's message", "tool": "a tool's result"}
 
 
@@ -33,6 +35,9 @@ class TaggedChat:
         self._parts: list[_Part] = []
         self._messages = [self._message(n, message, n in trained) for n, message in enumerate(messages)]
         self._tools = tools and list(map(self._tool, tools))
+        for message in self._messages:  # Some templates take them from there.
+            if message.get("tools"):
+                message["tools"] = json.dumps(self._tools) if isinstance(message["tools"], str) else self._tools
 
     def lost(self, renderer: Renderer, contexts: Iterable[Context]) -> list[str]:
         """The names of the parts that none of these holds."""
@@ -43,13 +48,15 @@ class TaggedChat:
             if context.is_spliced:
                 found = {tag for tag in found & missing if self._parts[tag].message == len(messages) - 1}
                 found |= _tags_in(renderer.render(messages[:-1], self._tools, prompts=True))
+            if context.adds_reasoning:
+                found |= {tag for tag in missing if self._parts[tag] == _Part(_REASONING, len(messages) - 1)}
             missing -= found
         return list(dict.fromkeys(self._parts[tag].name for tag in sorted(missing)))
 
     def _message(self, number: int, message: dict[str, Any], is_trained: bool) -> dict[str, Any]:
         role, content, tagged = message["role"], message.get("content", ""), dict(message)
         thought, end, words = content.rpartition("</think>") if role == "assistant" else ("", "", content)
-        reasoning = _Part("the reasoning", number)
+        reasoning = _Part(_REASONING, number)
         tagged["content"] = (self._text(thought, reasoning) if is_trained else thought) + end
         tagged["content"] += self._text(words, _Part(_NAMES.get(role, "an answer"), number))
         if is_trained and message.get(REASONING[0]):
@@ -90,8 +97,10 @@ class TaggedChat:
         first = next((match.end() for match in _OUTSIDE_MARKUP.finditer(text) if match[1]), None)
         if first is None:
             return text
-        ending = _OUTSIDE_MARKUP.finditer(text, max(first, len(text) - _NEAR_THE_END))
-        last = max((match.end() for match in ending if match[1]), default=first)
+        last = len(text.rstrip())
+        if text.endswith(">", 0, last):
+            ending = _OUTSIDE_MARKUP.finditer(text, max(first, last - _NEAR_THE_END))
+            last = max((match.end() for match in ending if match[1]), default=first)
         *pieces, rest = (text[start:stop] for start, stop in itertools.pairwise([0, first, last, None]))
         self._parts += [part, part]
         return "".join(piece + _TAG.format(tag) for tag, piece in enumerate(pieces, len(self._parts) - 2)) + rest

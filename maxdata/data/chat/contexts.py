@@ -20,6 +20,7 @@ class Context:
     answers: dict[int, Span]  # By message: those that this text trains.
     messages: int  # How many of them it holds.
     is_spliced: bool = False  # The prompt for its last message, and then that message from another rendering.
+    adds_reasoning: bool = False  # The prompt opens it, and the template writes none.
 
 
 class Contexts:
@@ -62,4 +63,12 @@ class Contexts:
             prompt = renderer.render(so_far[:-1], self._tools, prompts=True) if number else ""
         if is_spliced := not (before + answer).startswith(prompt.rstrip(" ")):
             before = renderer.before_answer(prompt, answer)
-        return Context(before + answer, {number: (len(before), len(before + answer))}, len(so_far), is_spliced)
+        if adds_reasoning := is_spliced and before.rstrip().endswith("<think>") and "</think>" not in answer:
+            answer = f"{_reasoning(so_far[-1])}\n</think>\n\n{answer.lstrip()}"
+        spans = {number: (len(before), len(before + answer))}
+        return Context(before + answer, spans, len(so_far), is_spliced, adds_reasoning)
+
+
+def _reasoning(message: dict[str, Any]) -> str:
+    in_content = message.get("content", "").rpartition("</think>")[0].strip().removeprefix("<think>")
+    return "\n".join(filter(None, [str(message.get("reasoning_content", "")).strip(), in_content.strip()]))

@@ -23,6 +23,7 @@ class Conversation:
     tools: list[Any] | None
     answers: list[int]  # The assistant's turns, except those within a prompt.
     unwanted: frozenset[int] = frozenset()  # The turns that the record marks as not to be trained.
+    is_pair: bool = False  # The record has a prompt and an answer, as texts.
 
     @classmethod
     def of(cls, messages: list[Message], tools: list[Any], answers: int, extras: Mapping[str, Any]) -> "Conversation":
@@ -30,6 +31,11 @@ class Conversation:
         for name in MEDIA:
             if name in extras:
                 raise unusable(name, f"holds {media_in(name)}, and maxdata trains on text alone", "not_text")
+        if stray := extras.get("stray"):
+            reason = "holds a part of the chat beside its messages; name both in train_data_columns, the answer last"
+            raise unusable(stray, reason, "wrong_type")
+        for number, content in extras.get("contents", ()):
+            messages[number]["content"] = content
         replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         first_answer = replies[-answers] if answers else len(messages)
         is_bad = not all(_switch(name, extras[name]) for name in VERDICTS if name in extras)
@@ -51,12 +57,13 @@ class Conversation:
                     continue
             tidy.append(message)
             kinds.append(kind)
-        tools = tools or parsed(extras.get("functions")) or []
+        tools = tools or parsed(extras.get("functions") or next(filter(None, (turn.get("tools") for turn in tidy)), []))
         return cls(
             tidy,
             list(map(as_tool, tools if isinstance(tools, list) else [tools])) or None,
             [number for number, (is_answer, _) in enumerate(kinds) if is_answer],
             frozenset(number for number, (_, is_unwanted) in enumerate(kinds) if is_unwanted),
+            extras.get("is_pair", False),
         )
 
     def words(self) -> str:

@@ -30,7 +30,7 @@ def from_parts(place: str, message: Message, parts: list[Any]) -> list[Message]:
         elif kind in _RESULTS:
             result = {"role": "tool", "content": ""} | _renamed(part, tool_use_id="tool_call_id")
             content = part.get("content", part.get("value", ""))
-            results += from_parts(place, result, content if isinstance(content, list) else [content])
+            results += from_parts(place, result, content if are_parts(content) else [as_json_text(content)])
         elif isinstance(part.get("text"), str) and not media_in(kind):
             texts.append(part["text"])
         else:
@@ -41,8 +41,15 @@ def from_parts(place: str, message: Message, parts: list[Any]) -> list[Message]:
     return results if results and not (texts or thoughts or calls) else [*results, message]
 
 
-def is_part_type(kind: str) -> bool:
-    return kind in (*_TEXTS, *_RESULTS) or bool(media_in(kind))
+def are_parts(content: Any) -> bool:
+    """A tool's result may also be any JSON, in which `text` and `type` can mean something else."""
+
+    def is_part(part: Any) -> bool:
+        kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+        is_text = kind in _TEXTS and part.keys() <= {"type", "text", "value", "annotations", "cache_control"}
+        return is_text or kind in _RESULTS or "image" in kind or "audio" in kind
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
 def media_in(name: str) -> str | None:
@@ -81,6 +88,10 @@ def as_tool(tool: Any) -> Any:
         return tool
     function = {"parameters" if key == "input_schema" else key: item for key, item in tool.items() if key != "type"}
     return {"type": "function", "function": function}
+
+
+def as_json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def parsed(value: Any) -> Any:

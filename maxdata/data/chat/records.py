@@ -7,13 +7,14 @@ import re
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from maxdata.data.chat.parts import Message, from_parts, is_part_type
+from maxdata.data.chat.parts import Message, are_parts, as_json_text, from_parts
 from maxdata.data.extraction import Chat, Extractor, Unusable, as_text, excerpt, unusable
 from maxdata.data.formats import IdsInPlace
 from maxdata.data.formats.chat_fields import (
     CONTEXT,
     LISTS,
     MEDIA,
+    PAIR,
     REASONING,
     SHAPES,
     TEXT,
@@ -34,12 +35,17 @@ _NAMES_OF_ROLES = {
 }
 _ROLES = {name: role for role, names in _NAMES_OF_ROLES.items() for name in names}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](\w*).*""", re.DOTALL)
+_MET_BY_CHANCE = 16  # A context of fewer characters may stand in a prompt that does not mean it.
 _SYSTEM = ("system", "system_prompt")
 _MAX_NESTING = 400  # Python's own limit varies with its version, and the rows of a run must not.
 
 
-class _CallTurn(Message):
-    """Its content is a tool call."""
+class _Corrected(Message):
+    """Its fields are part of the stored row order, through `Chat.text`. What is trained is `content`."""
+
+    def __init__(self, message: Message, content: str, is_call: bool = False) -> None:
+        super().__init__(message)
+        self.content, self.is_call = content, is_call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,17 +95,20 @@ def opening(field: Field, others: Mapping[str, Any]) -> list[Message]:
         earlier += as_messages("history", turns)
     if holds_messages(*field):
         return earlier + as_messages(*field)
-    parts = [_words(*field)]
+    parts, trained = [_words(*field)], [_words(*field)]
     for text in (_words(name, others[name]) for name in CONTEXT if _is_filled(others.get(name))):
-        parts += [text] if field[0] == "instruction" or text not in parts[0] else []  # A prompt may have it already.
-    return [*earlier, {"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
+        is_new = field[0] == "instruction" or text not in parts[0]  # A prompt may have it already.
+        parts += [text] * is_new
+        trained += [text] * (is_new or (len(text) < _MET_BY_CHANCE and not parts[0].rstrip().endswith(text)))
+    content, corrected = ("\n\n".join(filter(str.strip, texts)) for texts in (parts, trained))
+    return [*earlier, _Corrected({"role": "user", "content": content}, corrected)]
 
 
 def with_setting(messages: list[Message], others: Mapping[str, Any]) -> tuple[list[Message], list[Any]]:
     """The messages behind any system message of the record's, and its tools."""
     name = next((name for name in _SYSTEM if _is_filled(others.get(name))), None)
     if name and [message["role"] for message in messages[:1]] != ["system"]:
-        messages = [{"role": "system", "content": as_text(name, others[name])}, *messages]
+        messages = [*_messages(name, {"role": "system", "content": others[name]}), *messages]
     return messages, as_list("tools", others["tools"]) if _is_filled(others.get("tools")) else []
 
 
@@ -134,6 +143,10 @@ def _chat(fields: list[Field], others: Mapping[str, Any]) -> Chat:
     if len(text) > MAX_RECORD_BYTES:
         raise Unusable(TOO_LARGE)
     extras = extras_of(messages, others) | _verdicts(others, [name for name, _ in fields])
+    if len(fields) > 1 and len(messages) == 2 and not tools:
+        extras["is_pair"] = True
+    elif len(fields) == 1 and (stray := _part_beside(messages, others)):
+        extras["stray"] = stray
     return Chat(text, json.dumps(extras, ensure_ascii=False, default=str))
 
 
@@ -144,7 +157,18 @@ def extras_of(messages: list[Message], others: Mapping[str, Any]) -> dict[str, A
     system = next(filter(_is_text_or_list, map(others.get, _SYSTEM)), "")
     if isinstance(system, str) and system.strip() not in messages[0]["content"]:  # The messages have another.
         extras["system"] = system  # type: ignore[assignment]
-    return extras | {"call_turns": [number for number, turn in enumerate(messages) if isinstance(turn, _CallTurn)]}
+    corrected = [(number, turn) for number, turn in enumerate(messages) if isinstance(turn, _Corrected)]
+    return extras | {
+        "contents": [[number, turn.content] for number, turn in corrected if turn.content != turn["content"]],
+        "call_turns": [number for number, turn in corrected if turn.is_call],
+    }
+
+
+def _part_beside(messages: list[Message], others: Mapping[str, Any]) -> str | None:
+    """The field that holds the question or the answer which the messages lack."""
+    names = [] if any(message["role"] == "user" for message in messages) else [PAIR[0]]
+    names += PAIR[1:] if messages[-1]["role"] != "assistant" else ()
+    return next((name for name in names if _is_filled(others.get(name))), None)
 
 
 def _verdicts(others: Mapping[str, Any], shape: list[str]) -> dict[str, Any]:
@@ -217,19 +241,22 @@ def _messages(place: str, turn: Any) -> list[Message]:
         fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
     content = fields.pop(content_key, "" if "tool_calls" in fields else fields.get("refusal"))
     fields.pop("content", None)
-    is_call, is_structured = name.strip().lower() in _CALLERS, isinstance(content, Mapping | list)
-    if is_structured and (is_call or (role == "tool" and not _are_parts(content))):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    if isinstance(content, list):
-        return from_parts(f"{place}.{content_key}", {"role": role, "content": "", **fields}, content)
-    message = {"role": role, "content": as_text(f"{place}.{content_key}", content), **fields}
-    return [_CallTurn(message) if is_call else message]
+    message, is_call = {"role": role, "content": "", **fields}, name.strip().lower() in _CALLERS
+    if (
+        (is_call or role == "tool")
+        and not isinstance(content, str | bytes | None)
+        and (is_call or not are_parts(content))
+    ):
+        message = _Corrected(message | {"content": _joined_texts(content)}, as_json_text(content))
+    elif isinstance(content, list):
+        return from_parts(f"{place}.{content_key}", message, content)
+    else:
+        message["content"] = as_text(f"{place}.{content_key}", content)
+    return [_Corrected(message, getattr(message, "content", message["content"]), is_call=True) if is_call else message]
 
 
-def _are_parts(content: Any) -> bool:
-    """A tool's result may also be any JSON."""
-    return isinstance(content, list) and all(isinstance(part, str) or _is_part(part) for part in content)
-
-
-def _is_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and ("text" in part or is_part_type(str(part.get("type"))))
+def _joined_texts(content: Any) -> str:
+    with contextlib.suppress(KeyError, TypeError):
+        if isinstance(content, list):
+            return "".join(part if isinstance(part, str) else part["text"] for part in content)
+    return as_json_text(content)

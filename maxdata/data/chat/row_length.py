@@ -27,7 +27,8 @@ def with_fitted_rows(
     corpora = [corpus]
     if corpus.role == "train" and config.evaluation.eval_interval > 0:
         corpora.append(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpus))
-    may_grow = config.data.use_sft and config.data.longest_row > config.data.max_target_length
+    has_template = any(source.recipe.template for each in corpora for source in each.sources)
+    may_grow = has_template and config.data.longest_row > config.data.max_target_length
     if may_grow:
         logger.info("Measuring the chats, so that rows fit them. Set max_target_length to start at once.")
     config = fitted(config, (_longest_in(each, turns) for each in corpora if may_grow))

@@ -84,6 +84,14 @@ class ChatTemplate:
             "lost_by_template",
         )
 
+    def encode_applied(self, chat: Conversation, answers_only: bool) -> list[Example]:
+        """For a prompt and an answer to which the user has applied a template."""
+        prompt, answer = (message["content"] for message in chat.messages)
+        ends = [token.end() for token in self._pipeline.any_special.finditer(answer)]
+        answer = answer.rstrip() if ends[-1:] == [len(answer.rstrip())] else answer + self._renderer.ends[0]
+        context = Context(prompt + answer, {1: (len(prompt), len(prompt + answer))}, 2)
+        return [self._example(context, chat, None if answers_only else context.answers)]
+
     def encode_prompt(self, messages: Messages, tools: list[Any] | None = None) -> np.ndarray:
         """The ids, with the header of the answer to come."""
         renderer, messages, tools = self._prepare(messages, tools)

@@ -46,6 +46,14 @@ class SpecialTokens:
             return False
         return ends or text.startswith(self.names, first.end()) or f"\n{first[0]}" in text
 
+    def frame_prompt(self, prompt: str) -> bool:
+        """Likewise for a prompt, which ends where an answer would start."""
+        starts = prompt[:_LOOKED_AT].lstrip().startswith(self.names)
+        bridge = self.bridge.strip()
+        if bridge and prompt.rstrip().endswith(bridge):
+            return starts or bool(self._any.search(bridge))
+        return starts and len(self._any.findall(prompt)) > 1 and self.frame(prompt)
+
     def written_by(self, transform: Callable[[Any], Any], given: Any, made: Any) -> Any:
         """What the transform made, with a guard in each token that it only passed on. None if it wrote none."""
         if not any(map(self._any.search, _texts(made))):

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from maxdata.data.formats import FORMATS, File
 from maxdata.data.formats.content import format_by_name, plain_name
 from maxdata.data.formats.file_list import is_list
-from maxdata.data.formats.names import held_out_names, is_note, is_side_file, is_spark_part
+from maxdata.data.formats.names import held_out_names, is_leftover, is_note, is_side_file, is_spark_part
 from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.storage import Entry, is_url, join
@@ -106,6 +106,12 @@ def real_paths(root: str, names: Iterable[str]) -> Iterator[str]:
 
 def refuse_strays(root: str, files: Sequence[File]) -> None:
     files = [file for file in files if file.size]
+    leftovers = [file.name for file in files if is_leftover(file.name)]
+    if 0 < 2 * len(leftovers) <= len(files):
+        raise DataError(
+            f"{join(root, leftovers[0])} looks like a backup, a log or an unfinished download.\n"
+            "Move it away, use a glob that leaves it out, or name all files in a .list."
+        )
     kind_of = {name: FORMATS[name].kind for name in {file.format for file in files}}
     kinds = [kind_of[file.format] for file in files]
     if set(kinds) == {"text"}:
@@ -116,7 +122,8 @@ def refuse_strays(root: str, files: Sequence[File]) -> None:
         shown = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
         logger.warning(f"All these files of {root} are read: {shown}. A glob leaves out what is no data.")
         return
-    main = max(counts, key=lambda kind: (counts[kind], kind != "text"))
+    for_training = {kind for kind, file in zip(kinds, files, strict=True) if plain_name(file.name).startswith("train.")}
+    main = max(counts, key=lambda kind: (kind != "text" and kind in for_training, counts[kind], kind != "text"))
     strays = [(kind, file) for kind, file in zip(kinds, files, strict=True) if kind != main]
     example = files[kinds.index(main)].name
     endings = re.search(r"(\.[A-Za-z][A-Za-z_]*\d?){1,2}$", example)

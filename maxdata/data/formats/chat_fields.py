@@ -16,6 +16,7 @@ SHAPES = (
 SETTING = ("system", "system_prompt", "history", "tools")  # May lie beside any shape.
 CONTEXT = ("input", "context", "question")  # May follow the prompt of a shape.
 TEXT = ("text",)
+PAIR = ("prompt", "completion", "response")  # Beside messages, these may hold a part that the messages lack.
 REASONING = ("reasoning_content", "thinking", "reasoning")
 VERDICTS = ("label", "kto_tag", "weight")  # False or 0 says that the answer is a bad one.
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -33,7 +34,7 @@ def chat_columns(columns: tuple[str, ...], names: Container[str]) -> tuple[str, 
     if columns != TEXT:
         needed, optional = list(columns), SETTING + (CONTEXT if columns in SHAPES and len(columns) > 1 else ())
     elif needed := [field for shape in shapes_among(names) for field in shape]:
-        optional = TEXT + SETTING + (CONTEXT if set(needed) - set(LISTS) else ())
+        optional = TEXT + SETTING + (CONTEXT if set(needed) - set(LISTS) else PAIR)
     else:
         return columns
     return tuple(dict.fromkeys([*needed, *(field for field in optional + EXTRAS if field in names)]))

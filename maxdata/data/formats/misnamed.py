@@ -13,7 +13,7 @@ from maxdata.storage.text import head_as_text
 
 _WRITTEN_BY_HAND = (".md", ".rst", ".html", ".htm", ".py")  # These may start with anything.
 _PLAIN_NAME = re.compile(r"[^.]*|.*\.(txt|text)")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*((\[\s*)?\{|\[)\s*"')
 _OBJECT_LINE = re.compile(r'^\{"[^"\n]*": ?.*\}[ \r]*$', re.MULTILINE)
 # JSON, markup, WARC, or a first line with a tab or a delimiter that no space follows.
 _SUSPICIOUS_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:[{\[<]|WARC/|(?:[^\t\n,;|]++|[,;|] )*+(?:\t|[,;|][^\r\n]))")
@@ -58,7 +58,7 @@ def records_behind_text(name: str, head: bytes) -> Format | None:
             return None
     except (RecursionError, ValueError):
         return None
-    return FORMATS["json" if FORMATS["json"].recognises(head) else "jsonl"]
+    return FORMATS["json" if FORMATS["json"].recognises(head) or text.startswith("[") else "jsonl"]
 
 
 def table_behind_text(path: str, name: str, head: bytes, options: ReadOptions) -> Format | None:

@@ -26,7 +26,11 @@ _HINT = re.compile("val|dev|test|out")  # Quicker to look for than the words.
 _TRAINING_WORD = re.compile(rf"(?<![a-z])({SPLIT_WORDS['train']})(set)?(?![a-z])")
 _HELD_OUT_WORD = re.compile(rf"(?<![a-z])({_HELD_OUT})(set)?(?![a-z])")
 _ONLY_HELD_OUT = re.compile(rf"(split=)?({_HELD_OUT})([-_. ]?(set|split|data|part|shard|of|\d+))*(\.\w+)?")
-_PLAIN_TEXT = re.compile(r"(^|/)[^./]*$|\.(txt|text|raw|tokens|src|tgt|en)$")
+_SHORT_CODE_ENDINGS = "py|js|ts|go|rs|rb|sh|md|cc|hh|cu|hs|kt|jl|ex|vb|mm|pm"  # Other such endings are languages.
+_PLAIN_TEXT = re.compile(
+    rf"(^|/)[^./]*$|\.(txt|text|raw|tokens|src|tgt|source|target|(?!{_SHORT_CODE_ENDINGS})[a-z]{{2}})$"
+)
+_LEFTOVER = re.compile(r"(~|\.(bak|orig|tmp|part|partial|crdownload|incomplete))$|(^|/)(wget-log(\.\d+)?|nohup\.out)$")
 _FEW_NAMES = 3
 
 
@@ -40,6 +44,11 @@ def is_side_file(name: str) -> bool:
     return bool(
         _SIDE_FILES.fullmatch(base) or base.endswith(_SIDE_ENDINGS) or ("_" in folder and _SIDE_FOLDERS.search(name))
     )
+
+
+def is_leftover(name: str) -> bool:
+    """A backup, an unfinished download, or the log of one."""
+    return bool(_LEFTOVER.search(name))
 
 
 def is_litter(name: str) -> bool:
@@ -66,6 +75,7 @@ def held_out_names(names: Collection[str], texts: Collection[str]) -> list[str]:
     has_training = any(map(_TRAINING_WORD.search, others))
     training = {_TRAINING_WORD.sub("\0", shape) for shape in others}
     training_folders = {shape[: shape.index("\0/") + 2] for shape in training if "\0/" in shape}
+    has_splits = any(map(_ONLY_HELD_OUT.fullmatch, steps.values()))
     is_prose = 2 * sum(bool(_PLAIN_TEXT.search(SUFFIX.sub("", name.lower()))) for name in texts) > len(texts)
 
     def is_held_out(name: str) -> bool:
@@ -73,7 +83,7 @@ def held_out_names(names: Collection[str], texts: Collection[str]) -> list[str]:
         is_only_that = bool(_ONLY_HELD_OUT.fullmatch(steps[name]))
         has_twin = shape in training or re.sub("[-_. ]\0", "", shape) in others
         if name not in texts:
-            return has_training or is_only_that or has_twin
+            return has_training or is_only_that or has_twin or (has_splits and bool(_HELD_OUT_WORD.match(steps[name])))
         is_beside_training = shape[: shape.find("\0/") + 2] in training_folders
         is_one_of_few = is_only_that and "/" not in name and len(others) <= _FEW_NAMES
         return is_prose and bool(_PLAIN_TEXT.search(hinted[name])) and (has_twin or is_beside_training or is_one_of_few)

@@ -12,6 +12,7 @@ from maxdata.data.formats.records import BadRecord, Record
 from maxdata.data.formats.text import decode_record
 
 _TEXT_ENDINGS = ("txt", "text")
+_RECORD_ENDINGS = frozenset({"jsonl", "ndjson", "csv", "tsv"})
 # A file of text or code beside one of the same name is still a file of its own, unless the other is one of these.
 _SAMPLE_ENDINGS = {"json", "cls", "npy", "pyd", "pth", "jpg", "jpeg", "png", "webp", "wav", "flac", "mp3", "mp4"}
 
@@ -31,9 +32,12 @@ def is_sample(fields: Mapping[str, bytes], options: ReadOptions) -> bool:
         return True
     if len(fields) == 1:
         return "npy" in fields
-    has_one_text = sum(ending.rpartition(".")[2] in (*_TEXT_ENDINGS, "json") for ending in fields) == 1
-    is_all_json = all(ending.endswith(".json") for ending in fields)  # Such as shards named c4.001.json.
-    endings = set(fields) if not has_one_text else {ending.rpartition(".")[2] for ending in fields}
+    kinds = [ending.rpartition(".")[2] for ending in fields]
+    if sum(kind in _TEXT_ENDINGS for kind in kinds) > 1 or not _RECORD_ENDINGS.isdisjoint(kinds):
+        return False  # As a sample, only one of them would be read.
+    has_one_text = sum(kind in (*_TEXT_ENDINGS, "json") for kind in kinds) == 1
+    is_all_json = set(kinds) == {"json"}  # Such as shards named c4.001.json.
+    endings = set(kinds) if has_one_text else set(fields)
     return not is_all_json and bool(endings & _SAMPLE_ENDINGS)
 
 

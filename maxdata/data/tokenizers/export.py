@@ -6,7 +6,7 @@ import orjson
 
 from maxdata.data.tokenizers import descriptions
 from maxdata.data.tokenizers.base import Tokenizer
-from maxdata.data.tokenizers.settings import TOOL_TEMPLATE_FILE
+from maxdata.data.tokenizers.settings import NEW_TOKENS_KEY, TOOL_TEMPLATE_FILE
 from maxdata.log import logger
 
 _KEPT_SETTINGS = ("model_max_length", "padding_side")
@@ -47,6 +47,7 @@ def transformers_files(
         # Where a role is left out, a class that AutoTokenizer insists on would invent a token.
         **dict.fromkeys(["bos_token", "eos_token", "unk_token", "pad_token"]),
         **pipeline.names,
+        **({NEW_TOKENS_KEY: pipeline.new_tokens} if pipeline.new_tokens else {}),
         **{key: original[key] for key in _KEPT_SETTINGS if key in original},
     }
     files = {

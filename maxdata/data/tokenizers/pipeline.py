@@ -14,7 +14,7 @@ from maxdata.data.tokenizers import descriptions, long_texts
 from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import GUARD, Description
 from maxdata.data.tokenizers.huggingface import Encoder, HuggingFaceTokenizer, places_to_cut
-from maxdata.data.tokenizers.settings import Settings
+from maxdata.data.tokenizers.settings import NEW_TOKENS_KEY, Settings
 from maxdata.errors import ConfigError
 
 _STEPS = ("normalizer", "pre_tokenizer")
@@ -50,7 +50,8 @@ class Pipeline:
         # Tokens that the user adds are there to be written in the data, so they are found in any text.
         first_new = self.vocab_size if tokenizer.first_new_id is None else tokenizer.first_new_id
         new = {token["content"] for token in added if token["id"] >= first_new} - set(self.names.values())
-        new.update(tokenizer.new_tokens)
+        new.update(tokenizer.new_tokens, map(str, settings.values.get(NEW_TOKENS_KEY) or ()))
+        self.new_tokens = [token["content"] for token in added if token["special"] and token["content"] in new]
         used: list[Description] = [token | {"special": False} if token["content"] in new else token for token in added]
         self.description: Description = self.exported | {"added_tokens": used}
         self.ids_digest = _digest([*map(self.description.get, _STEPS), used])

@@ -10,6 +10,7 @@ from maxdata.data.tokenizers.descriptions import Description, added_token
 from maxdata.errors import ConfigError
 
 NAMING_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # The more trusted last.
+NEW_TOKENS_KEY = "maxdata_new_tokens"  # In an export: the special tokens that were trained as written in the data.
 MERGES_FILE = "merges.txt"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 FILES = (
