@@ -76,7 +76,7 @@ ROWS = {
         _alternating(lambda read: read.warm(OURS_LLAMA2), lambda read: read.after_start(MAXTEXT_IDS)),
     ),
     "start": Row(
-        "Command to first finished step, cold caches", "MaxText", "s", 0.5,
+        "Command to first finished step, cold caches", "MaxText", "s", 0.6,
         lambda repeat: repeat.training.start(),
     ),
     "step-21M": _step_row(SMALL),
