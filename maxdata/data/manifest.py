@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maxdata.config import Config, SourceConfig
+from maxdata.config import Config, DataConfig, SourceConfig
 from maxdata.data.corpus import Corpus, SourceFiles
 from maxdata.data.formats import File
 from maxdata.data.mixture import Stage
@@ -58,6 +58,10 @@ class Manifest:
             update |= {"max_target_length": settings[0]["max_target_length"], "longest_row": None}
         if not data.sft_long_examples:
             update["sft_long_examples"] = next(filter(None, (each.get("sft_long_examples") for each in settings)), None)
+        if data.special_tokens_in_text is None and any(
+            each.get("special_tokens_in_text") == "never" for each in settings
+        ):
+            update["special_tokens_in_text"] = False
         if data.add_bos is None and any(each["bos"] for each in settings) and update["order_version"] == 1:
             update["add_bos"] = True
         return config.with_data(**update)
@@ -99,7 +103,11 @@ class Manifest:
                 source = _retired(record, corpus)
             was, now = _settings(record), corpus.settings_of(source)
             differing = [key for key in was | now if was.get(key) != now.get(key)]
-            revised = {key: now.get(key) for key in differing if _may_change(key, was.get(key), now.get(key), record)}
+            revised = {
+                key: now.get(key)
+                for key in differing
+                if _may_change(key, was.get(key), now.get(key), record, corpus.config)
+            }
             changes += [
                 f"{key} was {was.get(key, 'unset')} and is now {now.get(key, 'unset')}"
                 for key in differing
@@ -131,10 +139,17 @@ def _settings(record: Record) -> Record:
     return {key: value for key, value in (record["settings"] | record.get("revised", {})).items() if value is not None}
 
 
-def _may_change(key: str, was: Any, now: Any, record: Record) -> bool:
+def _may_change(key: str, was: Any, now: Any, record: Record, config: DataConfig) -> bool:
     if key == "sft_long_examples":
         return was is None  # No chat has been too long so far.
-    if record.get("reading", 1) == READING or "revised" in record:
+    if record.get("reading", 1) == READING:
+        return False
+    if key == "chat_template":  # The former one may lose parts of the chats, which now stops the run.
+        return (
+            bool(was and now and (config.chat_template or config.chat_template_path))
+            and record.get("successor_row") is None
+        )
+    if "revised" in record:
         return False
     # At the first resume under this reading: what now follows from the files beside the tokenizer.
     is_new = key == "tokenizer_settings" or (key, was, now) == ("special_tokens_in_text", None, "never")
@@ -186,7 +201,8 @@ def _match(records: Sequence[Record], corpus: Corpus) -> dict[int, SourceFiles]:
         has_same_files = overlap(record, source) == 1 and len(record["files"]) == len(source.files)
         was, now = _settings(record), corpus.settings_of(source)
         is_alike = all(
-            was.get(key) == now.get(key) or _may_change(key, was.get(key), now.get(key), record) for key in was | now
+            was.get(key) == now.get(key) or _may_change(key, was.get(key), now.get(key), record, corpus.config)
+            for key in was | now
         )
         return has_same_files and _is_at(record, source) and is_alike
 

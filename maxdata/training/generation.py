@@ -81,7 +81,8 @@ class Generator:
     def _encode_text(self, text: str) -> np.ndarray:
         tokenizer, adds_bos = self._tokenizer, self._model.added_bos
         ids = tokenizer.encode_prompt(text) if adds_bos is None else tokenizer.encode([text])[0]
-        if adds_bos is not None and self._model.config.data.special_tokens_in_text is not False:
+        data = self._model.config.data
+        if adds_bos is not None and (data.load_hf_model or data.special_tokens_in_text is not False):
             ids = tokenizer.pipeline.encode([text])[0]  # Whoever types a special token into a prompt means it.
         is_wanted = (adds_bos or not len(ids)) and tokenizer.bos_id not in (None, *ids[:1].tolist())
         return np.concatenate([[tokenizer.bos_id] * is_wanted, ids]).astype(np.int32)

@@ -77,6 +77,9 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
         manifest = manifest.with_successors(corpus)
         with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             stream.check(Position.from_state(position))
+            for files, source in zip(corpus.sources, stream.sources, strict=True):
+                if files.successor_row is not None:  # A fault shows before the manifest has the successor.
+                    source.reach(files.successor_row + 1)
             for index in moved:  # Other files with the same names and sizes must not take a source's place.
                 if not corpus.sources[index].began_with_older_reading:  # Then its blocks have just been compared.
                     stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)

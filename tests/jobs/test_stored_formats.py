@@ -50,8 +50,9 @@ def stored_rows():
 def test_a_run_with_loss_marks_goes_on_with_the_same_rows_and_the_right_mask():
     """Its held-out chats, cut chats, padded ids and short stages are pinned too."""
     shutil.copytree(TESTS / "samples/run-v3-marks", ".", dirs_exist_ok=True)
-    for steps in (6, 12):
-        assert "other tokens" not in run(command(["train", "stored.yml", f"steps={steps}"])).stderr
+    as_saved = ["special_tokens_in_text=false", "add_bos=true", "sft_long_examples=truncate"]  # In its config.yml.
+    for settings in (["steps=6", *as_saved], ["steps=12"]):
+        assert "other tokens" not in run(command(["train", "stored.yml", *settings])).stderr
     rows, masked = inspect("stored.yml", "--steps=0:12"), set()
     for row, stored in zip(rows, stored_rows(), strict=True):
         mask = stored["targets_segmentation"]
@@ -66,6 +67,16 @@ def test_a_run_with_loss_marks_goes_on_with_the_same_rows_and_the_right_mask():
         sum(np.count_nonzero(row["targets_segmentation"]) for row in rows if row["step"] == n) for n in range(12)
     ]
     assert column(metrics("out/stored"), "learning/total_weights")[3:] == trained[3:]
+
+
+def test_a_stored_run_whose_template_loses_a_part_can_go_on_with_another():
+    shutil.copytree(TESTS / "samples/run-v3-marks", ".", dirs_exist_ok=True)
+    template = "chat_template={%% for m in messages %%}{{ m.content%s + eos_token }}{%% endfor %%}"
+    assert (
+        "leaves out"
+        in run(command(["train", "stored.yml", "steps=5", template % ".replace('q', '')[:8]"]), status=2).stderr
+    )
+    assert "chats gives other tokens" in run(command(["train", "stored.yml", "steps=5", template % ""])).stderr
 
 
 def test_a_position_of_version_1_keeps_its_order_in_a_loop_of_ones_own():
