@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 def _as_one_message(text: str, level: int) -> str:
     """A newline in a name must not start what looks like another message, so a notice's further lines are indented."""
     text = re.sub(r"\n(?=\s*(error:|notice:|\[host ))", r"\\n", printable(text))
-    return re.sub(r"\n(?! )", "\n  ", text) if level >= logging.WARNING else text
+    return re.sub(r"\n(?=\S)", "\n  ", text) if level >= logging.WARNING else text
 
 
 class _PrintableRecord(logging.LogRecord):

@@ -56,7 +56,8 @@ def test_find_is_the_reverse_of_inspect(settings):
         write_jsonl(path, itertools.islice(documents, count))
     compress("one/stream.jsonl")
     write_arrayrecord("two/d.array_record", list(documents))
-    arguments = ["base.yml", "grain_train_files=one,2;two,1", *IDS, *settings]
+    Path("two/all.list").write_text("a.jsonl\nb.jsonl\nc.jsonl\nd.array_record\n")
+    arguments = ["base.yml", "grain_train_files=one,2;two/all.list,1", *IDS, *settings]
     expected = {}
     for row in inspect(*arguments, "--steps=3:120"):
         for document in row["documents"]:
