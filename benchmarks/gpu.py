@@ -32,13 +32,6 @@ TINY = (
     "base_emb_dim=64 base_num_query_heads=4 base_num_kv_heads=2 head_dim=16 base_mlp_dim=128 "
     "base_num_decoder_layers=2 vocab_size=512 max_target_length=640 per_device_batch_size=2 attention=gpu_flash"
 )
-KERNEL_CASES = [
-    "head_dim=128 base_num_kv_heads=2",
-    "head_dim=64 base_num_kv_heads=8",
-    "head_dim=80 base_num_kv_heads=1 sliding_window_size=100",
-    "head_dim=256 base_num_kv_heads=4",
-    "head_dim=128 base_num_kv_heads=2 dtype=float32",
-]
 SHAPE_KEYS = ("base_emb_dim", "base_num_query_heads", "base_num_kv_heads", "head_dim", "base_mlp_dim")
 SHAPE_KEYS += ("base_num_decoder_layers", "vocab_size", "max_target_length", "per_device_batch_size")
 
@@ -56,20 +49,6 @@ def as_dict(*settings: str) -> dict[str, str]:
 
 def as_arguments(*settings: str) -> list[str]:
     return list(map("=".join, as_dict(*settings).items()))
-
-
-def print_kernel_errors(hardware: str, length: str) -> None:
-    import jax
-
-    from maxdata import create_mesh, load_config
-    from maxdata.training.kernel_choice import TOLERANCE, for_device, kernel_errors
-
-    device, errors = create_mesh(load_config("base.yml", hardware)).local_devices[0], {}
-    for case in KERNEL_CASES:
-        model = for_device(load_config("base.yml", "attention=gpu_flash", *case.split()).model, device)
-        errors[case] = kernel_errors(model, int(length), device)
-    is_right = all(error < TOLERANCE for by_pieces in errors.values() for error in by_pieces.values())
-    print(json.dumps({"device": device.device_kind, "jax": jax.__version__, "errors": errors, "is_right": is_right}))
 
 
 class Benchmark:
@@ -101,8 +80,10 @@ class Benchmark:
         return result | {"is_right": is_exact and result["losses"][1] < 0.8 * result["losses"][0]}
 
     def kernels(self) -> Result:
-        length = as_dict(*self._model)["max_target_length"]
-        return json.loads(self._run(sys.executable, __file__, "kernels", f"hardware={self._platform}", length).stdout)
+        return self._attention("errors")
+
+    def cudnn(self) -> Result:
+        return self._attention("speeds")
 
     def packed(self) -> Result:
         """The classes of Python's standard library, so that a row holds several pieces."""
@@ -127,6 +108,10 @@ class Benchmark:
         argv = ["-m", "maxdata", "compile", "base.yml", *self._model, topology, "--json"]
         report = json.loads(self._run(sys.executable, *argv).stdout)
         return {name: report[name] for name in ("topology", "memory_bytes", "memory_limit_bytes")}
+
+    def _attention(self, stage: str) -> Result:
+        argv = [HERE / "gpu_attention.py", stage, self._platform, as_dict(*self._model)["max_target_length"]]
+        return json.loads(self._run(sys.executable, *argv).stdout)
 
     def _timed(self, name: str, data: str) -> Result:
         # With `flash`, a kernel that fails its check is an error and not a slower run.
@@ -181,7 +166,7 @@ def ratios(results: dict[str, Result]) -> Result:
 
 
 def main() -> None:
-    stages = ["resume", "kernels", "packed", "pytorch", "whole_rows", "compiled"]
+    stages = ["resume", "kernels", "cudnn", "packed", "pytorch", "whole_rows", "compiled"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--rehearse", action="store_true")
@@ -212,4 +197,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    print_kernel_errors(*sys.argv[2:]) if sys.argv[1:2] == ["kernels"] else main()
+    main()
