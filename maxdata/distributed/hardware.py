@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax._src import hardware_utils  # The flags must be set before JAX can be asked for its devices.
 
 from maxdata.errors import ConfigError
@@ -46,6 +47,8 @@ GPU_OPTIONS = {
     # Hosts that share out the tuning wait for each other, and so for ever if one has found the step in its cache.
     "xla_gpu_shard_autotuning": "false",
 }
+if jax.__version_info__ < (0, 12, 1):  # JAX 0.11 computes a product a second time to keep it for the backward pass.
+    GPU_OPTIONS["xla_gpu_enable_dynamic_slice_fusion"] = "false"
 _GPU_MEMORY_SHARE = "0.9"  # The rest is for NCCL, cuBLAS and the kernels' code.
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 

@@ -72,11 +72,19 @@ def test_the_sharded_step_has_the_fused_kernel_and_nothing_of_the_length_squared
     assert report["memory_limit_bytes"] == pytest.approx(0.9 * 79.2 * GIB, rel=0.005)
 
 
-def test_a_policy_that_keeps_the_context_spares_the_forward_kernel():
-    def calls(policy):
-        return kernel_calls(compile_step("compile_topology=b200-1", f"remat_policy={policy}")[1])
+def test_what_a_remat_policy_keeps_is_computed_once():
+    programs = [
+        compile_step("compile_topology=b200-1", f"remat_policy={policy}")[1]
+        for policy in ("minimal", "minimal_with_context")
+    ]
+    assert [kernel_calls(program).count("forward") for program in programs] == [2, 1]
 
-    assert (calls("minimal").count("forward"), calls("minimal_with_context").count("forward")) == (2, 1)
+    # The numbers that the products give, in one layer and one chunk of the loss.
+    outputs, inputs = 128 * (8 + 2 + 2) + 2 * 768 + 2 * 512, 5 * 512 + 8 * 128 + 768
+    needed = LENGTH * (outputs + inputs) + MATRICES // LAYERS + LENGTH // 8 * (1024 + 512) + 512 * 1024
+    for program in programs:
+        shapes = re.findall(r'= \(?\w+\[([\d,]+)\].*custom_call_target="__cublas', program)
+        assert sum(math.prod(map(int, shape.split(","))) for shape in shapes) == needed
 
 
 def test_gradients_cross_the_nodes_once_in_a_step():
