@@ -70,7 +70,7 @@ def time_inspect(corpus: Path, steps: int, work: Path) -> None:
 def blocks_of(config: Path, step: int) -> int:
     from maxdata import load_config
     from maxdata.data.stream import Stream
-    from maxdata.training.replay import follow_run
+    from maxdata.run.replay import follow_run
 
     corpus, history = follow_run(load_config(str(config)))
     rows = history.rows_of_step(step)

@@ -16,8 +16,8 @@ from helpers import maxdata, run
 from maxdata import ConfigError, DataError, load_config
 from maxdata.config.pretrained import Pretrained
 from maxdata.errors import OUTAGE_ADVICE, MaxdataError
+from maxdata.run.store_check import check_store
 from maxdata.storage import Access, clients, configure, describe, locate, writing
-from maxdata.training.store_check import check_store
 from maxdata.training.wandb_sink import WeightsAndBiases
 from web_servers import STALL, Site, file_answer
 
@@ -119,8 +119,9 @@ import sys, gcsfs.retry, jax, tensorstore
 from maxdata import load_config
 from maxdata.errors import MaxdataError
 from maxdata.storage import locate
-from maxdata.training.checkpoint_failures import told
-from maxdata.training.checkpoints import Checkpoints, restore_weights
+from maxdata.run.checkpoints.failures import told
+from maxdata.run.checkpoints.restoring import restore_weights
+from maxdata.run.checkpoints.saving import Checkpoints
 
 gcsfs.retry.is_retriable = lambda error: False  # Its pauses add up to half a minute.
 weights = {"a": jax.ShapeDtypeStruct((1,), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))}

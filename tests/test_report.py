@@ -19,8 +19,8 @@ from maxdata import load_config
 from maxdata.report import bins, tables
 from maxdata.report.metrics import MOST_MARKS, read_metrics
 from maxdata.report.run import SPIKES_WITH_TEXT, read_run
+from maxdata.run import growing_files
 from maxdata.storage import locate
-from maxdata.training import growing_files
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 SOURCE = "<a href='x'>s</a>&lt;%{y}"

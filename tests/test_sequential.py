@@ -28,7 +28,7 @@ from maxdata.data.dataset import BatchDataset
 from maxdata.data.digest import digest_lanes, format_digest
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
-from maxdata.training.run_folder import RunFolder
+from maxdata.run.folder import RunFolder
 
 CACHE = Path("maxdata_output/data_cache")
 

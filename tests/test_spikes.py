@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maxdata.training import growing_files
+from maxdata.run import growing_files
 from maxdata.training.sinks import TensorBoard
 from maxdata.training.spikes import Spikes
 

@@ -38,7 +38,7 @@ from maxdata.data.corpus import open_corpus
 from maxdata.data.dataset import BatchDataset
 from maxdata.data.manifest import Manifest
 from maxdata.data.stream import Position, Stream
-from maxdata.training.run_folder import RunFolder
+from maxdata.run.folder import RunFolder
 
 PACKINGS = ["grain_packing_type=best_fit", "grain_packing_type=concat_then_split", "packing=false"]
 CACHE = Path("maxdata_output/data_cache")

@@ -29,7 +29,7 @@ from maxdata.commands.row_view import RowView
 from maxdata.config import load_trained_config, to_yaml
 from maxdata.data.shuffle import permute
 from maxdata.data.tokenizers import load_tokenizer
-from maxdata.training.replay import Replay
+from maxdata.run.replay import Replay
 from maxdata.training.token_losses import find_model
 
 IDS = ["tokenize_train_data=false", "max_target_length=16", "data_split_bytes=600", "global_batch_size=5"]

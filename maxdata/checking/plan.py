@@ -10,9 +10,9 @@ from maxdata.config.batch_size import whole_rows
 from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.mixture import StagedMixture
-from maxdata.training.origin import Origin, check_branch, default_steps, plan_history
-from maxdata.training.run_folder import RunFolder
-from maxdata.training.store_check import check_checkpoint_place
+from maxdata.run.folder import RunFolder
+from maxdata.run.origin import Origin, check_branch, default_steps, plan_history
+from maxdata.run.store_check import check_checkpoint_place
 
 
 @dataclasses.dataclass(frozen=True)

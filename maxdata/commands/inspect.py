@@ -18,7 +18,7 @@ from maxdata.errors import ConfigError
 from maxdata.log import logger, printable
 
 if TYPE_CHECKING:
-    from maxdata.training.replay import Replay
+    from maxdata.run.replay import Replay
 
 STDOUT_IS_DATA = True
 
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("--checkpoint is for --losses.")
     if arguments.rows and arguments.find:
         raise ConfigError("--rows does not go with --find, which looks at all rows.")
-    from maxdata.training.replay import Replay
+    from maxdata.run.replay import Replay
 
     with Replay(config) as replay:
         if arguments.find:
@@ -96,7 +96,7 @@ def _find(arguments: argparse.Namespace, replay: "Replay", steps: range) -> None
 
 def _steps_so_far(config: Config) -> range:
     """Or the planned ones, if the run has not begun."""
-    from maxdata.training.run_folder import RunFolder
+    from maxdata.run.folder import RunFolder
 
     folder = RunFolder(config.run.directory)
     latest = [*folder.saved_steps(), *(record["step"] for record in itertools.islice(folder.latest_steps(), 1))]

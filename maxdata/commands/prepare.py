@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     from maxdata.data.corpus import open_corpus
     from maxdata.data.faults import damaged_files
     from maxdata.data.preparation import Preparation
-    from maxdata.training.replay import follow_run
-    from maxdata.training.run_folder import RunFolder
+    from maxdata.run.folder import RunFolder
+    from maxdata.run.replay import follow_run
 
     corpus, history = follow_run(config, fits_rows=False)
     corpora = [corpus.with_length(corpus.config.longest_row or corpus.config.max_target_length)]

@@ -13,7 +13,7 @@ from rich.text import Text
 from maxdata.data.tokenizers.descriptions import any_of
 from maxdata.data.tokenizers.token_bytes import Spellings
 from maxdata.log import printable
-from maxdata.training.replay import TracedPiece, TracedRow
+from maxdata.run.replay import TracedPiece, TracedRow
 
 _SHADES = ((9.0, "bold white on red"), (6.0, "red"), (3.0, "yellow"))  # From so much loss on.
 _WORST_TOKENS = 5

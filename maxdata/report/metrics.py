@@ -12,8 +12,8 @@ import pydantic
 
 from maxdata.errors import DataError
 from maxdata.report.bins import Bins, Record
+from maxdata.run.growing_files import lines_from_the_end
 from maxdata.storage import Location
-from maxdata.training.growing_files import lines_from_the_end
 
 MOST_MARKS = 200  # Of spikes, and of restarts.
 

@@ -21,9 +21,9 @@ from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.report.documents import RowText, read_row, require_place, sample_lengths
 from maxdata.report.metrics import Metrics, read_metrics
+from maxdata.run.folder import RunFolder
+from maxdata.run.replay import follow_run
 from maxdata.storage import Location
-from maxdata.training.replay import follow_run
-from maxdata.training.run_folder import RunFolder
 
 SPIKES_WITH_TEXT, ROWS_PER_SPIKE = 20, 3
 _SAMPLED_BLOCKS, _MOST_BLOCKS_PER_SOURCE = 64, 16

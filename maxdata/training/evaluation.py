@@ -25,10 +25,10 @@ from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
+from maxdata.run.replay import follow_run
 from maxdata.training.by_source import SourceSums, add_rows, evaluation_metrics, token_lengths
 from maxdata.training.kernel_choice import with_kernel
 from maxdata.training.metrics import perplexity
-from maxdata.training.replay import follow_run
 from maxdata.training.step import Programs
 from maxdata.training.trained_model import TrainedModel
 

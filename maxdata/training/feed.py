@@ -14,7 +14,7 @@ from maxdata.distributed.iterator import MultiHostDataLoadIterator
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.synthetic import SyntheticDataIterator
 from maxdata.log import logger
-from maxdata.training.start import Start
+from maxdata.run.start import Start
 from maxdata.training.step import Programs, abstract_batch
 
 

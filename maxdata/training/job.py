@@ -19,11 +19,16 @@ from maxdata.distributed.preemption import Preemption, take_over_sigterm, watchi
 from maxdata.distributed.watchdog import Watchdog
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
+from maxdata.run.agreement import config_facts, require_same
+from maxdata.run.checkpoints.damage import Damaged, set_aside
+from maxdata.run.checkpoints.paths import newest_written
+from maxdata.run.folder import RunFolder
+from maxdata.run.lock import locked
+from maxdata.run.progress import Progress, saved_model
+from maxdata.run.start import Start, plan_start
+from maxdata.run.store_check import check_store
 from maxdata.storage import Location
-from maxdata.training.agreement import config_facts, require_same
 from maxdata.training.by_source import token_lengths
-from maxdata.training.checkpoint_paths import newest_written
-from maxdata.training.damage import Damaged, set_aside
 from maxdata.training.evaluation import Evaluator, eval_corpus, eval_layout, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.kernel_choice import with_kernel
@@ -31,13 +36,8 @@ from maxdata.training.loop import Loop
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState, weight_names
 from maxdata.training.parameters import frozen_weights, grown_like, load_parameters
-from maxdata.training.progress import Progress, saved_model
-from maxdata.training.run_folder import RunFolder
-from maxdata.training.run_lock import locked
 from maxdata.training.sinks import open_sinks
-from maxdata.training.start import Start, plan_start
 from maxdata.training.step import Programs
-from maxdata.training.store_check import check_store
 from maxdata.training.wandb_sink import check_wandb
 
 
@@ -135,7 +135,7 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
         cluster.meet("a run folder without damage")
     checkpoints = None
     if config.checkpoint.enable_checkpointing:
-        from maxdata.training.checkpoints import Checkpoints  # Orbax is slow to import.
+        from maxdata.run.checkpoints.saving import Checkpoints  # Orbax is slow to import.
 
         checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, launch.confirm_lock)
         resources.callback(checkpoints.close)
@@ -154,15 +154,18 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
 def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:
     config, progress = start.config, start.progress
     if start.state_checkpoint:
-        from maxdata.training.checkpoints import restore_state
+        from maxdata.run.checkpoints.restoring import restore
 
         frozen = frozen_weights(config, start.state_checkpoint, mesh) if progress.frozen else {}
         stored = config.model.model_copy(
             update={"vocab_size": saved_model(Progress.read(start.state_checkpoint)).vocab_size}
         )
         if frozen or stored == config.model:
-            return restore_state(start.state_checkpoint, programs.abstract_state, frozen), progress
-        state = restore_state(start.state_checkpoint, Programs(stored, config.optimizer, mesh).abstract_state, {})
+            return TrainState(
+                **restore(start.state_checkpoint, programs.abstract_state.stored()), frozen=frozen
+            ), progress
+        abstract = Programs(stored, config.optimizer, mesh).abstract_state
+        state = TrainState(**restore(start.state_checkpoint, abstract.stored()), frozen={})
         mu, nu = (grown_like(moment, programs.abstract_state.params, "constant") for moment in (state.mu, state.nu))
         return TrainState(state.step, grown_like(state.params, programs.abstract_state.params), mu, nu, {}), progress
     if not start.weights_checkpoint and not config.model.load_hf_model:

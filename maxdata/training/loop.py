@@ -11,15 +11,15 @@ from maxdata.distributed import cluster
 from maxdata.distributed.preemption import Preemption
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
+from maxdata.run.progress import Progress
 from maxdata.training.evaluation import Evaluator, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState
-from maxdata.training.progress import Progress
 from maxdata.training.step import Programs
 
 if TYPE_CHECKING:
-    from maxdata.training.checkpoints import Checkpoints
+    from maxdata.run.checkpoints.saving import Checkpoints
 
 _SAME_FAULT_SECONDS = 30  # Hosts that meet a fault in the same bytes do so within this of each other.
 
@@ -119,5 +119,5 @@ class Loop:
         if self.checkpoints and self.has_unsaved_steps:
             cluster.waiting_for(f"the save of step {self.progress.steps_done - 1}", is_setup=True)
             self.recorder.flush()
-            self.checkpoints.save(self.state, self.progress)
+            self.checkpoints.save(self.state.stored(), self.progress)
             self.has_unsaved_steps = False

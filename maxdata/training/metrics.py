@@ -16,10 +16,10 @@ from maxdata.distributed.hardware import memory_metrics, peak_teraflops
 from maxdata.errors import MaxdataError
 from maxdata.log import logger
 from maxdata.model.decoder import training_flops_per_token
+from maxdata.run.folder import RunFolder
+from maxdata.run.progress import Progress
 from maxdata.training.by_source import SourceSums, add_rows, training_metrics
 from maxdata.training.profiler import Profiler
-from maxdata.training.progress import Progress
-from maxdata.training.run_folder import RunFolder
 from maxdata.training.sinks import Sink
 from maxdata.training.spikes import REMEMBERED_STEPS, Spikes, describe_spike, inspect_command
 

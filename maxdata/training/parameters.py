@@ -16,9 +16,9 @@ from maxdata.model.decoder import Parameters, abstract_parameters
 from maxdata.model.growth import grown
 from maxdata.model.hf_import import import_weights
 from maxdata.model.lora import VOCABULARY_AXES, Weights, merged
+from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.progress import FrozenWeights, Progress, lora_keys, saved_model
 from maxdata.storage import Location, locate
-from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.progress import FrozenWeights, Progress, lora_keys, saved_model
 
 
 class Loaded(NamedTuple):
@@ -89,7 +89,7 @@ def grown_like(weights: Weights, abstract: Weights, mode: str = "mean") -> Weigh
 
 
 def _restore(model: ModelConfig, checkpoint: Location, mesh: Mesh) -> Weights:
-    from maxdata.training.checkpoints import restore_weights  # Orbax is slow to import.
+    from maxdata.run.checkpoints.restoring import restore_weights  # Orbax is slow to import.
 
     return restore_weights(checkpoint, abstract_parameters(model, mesh).trained)
 

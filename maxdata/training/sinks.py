@@ -10,9 +10,9 @@ from typing import Any
 
 from maxdata.config import Config
 from maxdata.log import logger, printable
+from maxdata.run.folder import RunFolder
+from maxdata.run.growing_files import open_growing, records_from_the_end
 from maxdata.storage import Location, locate, writing
-from maxdata.training.growing_files import open_growing, records_from_the_end
-from maxdata.training.run_folder import RunFolder
 
 _OLDEST_EVENT_SECONDS = 30
 

@@ -13,10 +13,10 @@ from maxdata.data.gather import FIELDS
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import create_mesh
 from maxdata.log import logger
+from maxdata.run.folder import RunFolder
+from maxdata.run.replay import TracedRow
 from maxdata.storage import locate
 from maxdata.training.kernel_choice import with_kernel
-from maxdata.training.replay import TracedRow
-from maxdata.training.run_folder import RunFolder
 from maxdata.training.step import Programs
 from maxdata.training.trained_model import TrainedModel
 

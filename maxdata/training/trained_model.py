@@ -15,11 +15,11 @@ from maxdata.data.tokenizers import Tokenizer, adds_bos, load_tokenizer
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
+from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.folder import RunFolder
+from maxdata.run.progress import Progress, lora_keys, read_fitting
 from maxdata.storage import Location
-from maxdata.training.checkpoint_paths import find_checkpoint
 from maxdata.training.parameters import load_parameters
-from maxdata.training.progress import Progress, lora_keys, read_fitting
-from maxdata.training.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

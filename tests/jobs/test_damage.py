@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import jax
@@ -17,12 +16,13 @@ from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences
 from maxdata import load_config
 from maxdata.distributed import cluster
 from maxdata.errors import DataError, MaxdataError
+from maxdata.run import lock as run_lock
+from maxdata.run.checkpoints.damage import Damaged, check_records, set_aside
+from maxdata.run.checkpoints.paths import newest_written
+from maxdata.run.checkpoints.restoring import restore_weights
+from maxdata.run.checkpoints.saving import Checkpoints
+from maxdata.run.progress import Progress
 from maxdata.storage import locate, publish
-from maxdata.training import run_lock
-from maxdata.training.checkpoint_paths import newest_written
-from maxdata.training.checkpoints import Checkpoints, restore_weights
-from maxdata.training.damage import Damaged, check_records, set_aside
-from maxdata.training.progress import Progress
 
 WEIGHTS = {"matrix": np.random.default_rng(0).random((64, 64), "float32")}
 
@@ -46,7 +46,7 @@ def contents(folder):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    state = types.SimpleNamespace(stored=lambda: {"params": jax.device_put(WEIGHTS)})
+    state = {"params": jax.device_put(WEIGHTS)}
     with contextlib.closing(Checkpoints(tmp_path, load_config("base.yml").checkpoint, lambda: None)) as checkpoints:
         checkpoints.save(state, Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5"))
     np.testing.assert_equal(read(tmp_path / "5"), WEIGHTS)

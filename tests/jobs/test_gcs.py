@@ -15,12 +15,12 @@ from gcs_emulator import emulated_gcs
 from helpers import assert_same_run, column, sentences, train, train_command, wait_until, write_jsonl
 from maxdata import load_config
 from maxdata.errors import ConfigError, DataError
+from maxdata.run import growing_files
+from maxdata.run.checkpoints.paths import find_checkpoint, newest_in
+from maxdata.run.growing_files import open_growing
+from maxdata.run.store_check import check_store
 from maxdata.storage import locate, publish
-from maxdata.training import growing_files
-from maxdata.training.checkpoint_paths import find_checkpoint, newest_in
-from maxdata.training.growing_files import open_growing
 from maxdata.training.sinks import JsonLines
-from maxdata.training.store_check import check_store
 
 RUN = "gs://bucket/out/run"
 LOG = locate(f"{RUN}/log")

@@ -17,7 +17,7 @@ from maxdata.distributed.mesh import joined_mesh
 from maxdata.distributed.preemption import take_over_sigterm, watching_for_preemption
 from maxdata.distributed.watchdog import Watchdog
 from maxdata.errors import Preempted
-from maxdata.training.agreement import config_facts, corpus_facts, require_same
+from maxdata.run.agreement import config_facts, corpus_facts, require_same
 
 
 def wait_for_ever():

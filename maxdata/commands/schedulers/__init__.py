@@ -51,7 +51,7 @@ def describe_job(arguments: argparse.Namespace, python_arguments: list[str]) -> 
         parser = argparse.ArgumentParser("maxdata train")
         add_config_arguments(parser)
         config = config_from(parser.parse_intermixed_args(python_arguments[3:]))  # Better now than after the queue.
-        from maxdata.training.store_check import check_checkpoint_place
+        from maxdata.run.store_check import check_checkpoint_place
 
         check_checkpoint_place(config)
         run = config.run

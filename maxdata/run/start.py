@@ -21,13 +21,13 @@ from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
 from maxdata.errors import DataError
 from maxdata.log import logger
+from maxdata.run.agreement import corpus_facts, require_same
+from maxdata.run.checkpoints.damage import check_records
+from maxdata.run.checkpoints.paths import COMMIT_FILE, newest_written
+from maxdata.run.folder import RunFolder
+from maxdata.run.origin import Origin, check_branch, default_steps, plan_history
+from maxdata.run.progress import Progress
 from maxdata.storage import Location
-from maxdata.training.agreement import corpus_facts, require_same
-from maxdata.training.checkpoint_paths import COMMIT_FILE, newest_written
-from maxdata.training.damage import check_records
-from maxdata.training.origin import Origin, check_branch, default_steps, plan_history
-from maxdata.training.progress import Progress
-from maxdata.training.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

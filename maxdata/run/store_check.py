@@ -4,9 +4,9 @@ import uuid
 
 from maxdata.config import Config
 from maxdata.errors import ConfigError
+from maxdata.run.checkpoints.paths import can_hold_checkpoints
 from maxdata.storage import RemotePath, locate
 from maxdata.storage.access import origin_of
-from maxdata.training.checkpoint_paths import can_hold_checkpoints
 
 
 def check_store(config: Config) -> None:

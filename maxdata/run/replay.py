@@ -18,10 +18,10 @@ from maxdata.data.order.correction import with_successors
 from maxdata.data.stream import Position, Stream
 from maxdata.errors import ConfigError, DataError, is_outage
 from maxdata.log import logger
+from maxdata.run.folder import RunFolder
+from maxdata.run.origin import plan_history
+from maxdata.run.progress import Progress
 from maxdata.storage import Location
-from maxdata.training.origin import plan_history
-from maxdata.training.progress import Progress
-from maxdata.training.run_folder import RunFolder
 
 
 class TracedPiece(NamedTuple):

@@ -9,10 +9,10 @@ from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.errors import ConfigError, DataError
+from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.folder import RunFolder
+from maxdata.run.progress import Progress, read_fitting, saved_model
 from maxdata.storage import Location
-from maxdata.training.checkpoint_paths import find_checkpoint
-from maxdata.training.progress import Progress, read_fitting, saved_model
-from maxdata.training.run_folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

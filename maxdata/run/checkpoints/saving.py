@@ -1,29 +1,23 @@
-"""Saves and restores with Orbax. Checkpoint N holds the state after step N, as in MaxText."""
+"""Saves with Orbax. Checkpoint N holds the state after step N, as in MaxText."""
 
 import contextlib
-import inspect
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
-from etils import epath  # type: ignore[import-untyped]
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeCheckpointHandler
 from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax has no public way to choose a codec.
 
 from maxdata.config import CheckpointConfig
 from maxdata.distributed import cluster
 from maxdata.log import logger
-from maxdata.model.lora import Weights
+from maxdata.run.checkpoints.damage import checksum_of
+from maxdata.run.checkpoints.failures import told
+from maxdata.run.progress import Progress
 from maxdata.storage import Location
-from maxdata.training.checkpoint_failures import may_be_damage, summary, told
-from maxdata.training.damage import Damaged, checksum_of, reading_together
-from maxdata.training.optimizer import TrainState
-from maxdata.training.progress import Progress
 
 
 class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
@@ -55,10 +49,10 @@ class Checkpoints:
         with self._telling_failures():
             self._manager = ocp.CheckpointManager(str(directory), options=options, item_handlers=handlers)
 
-    def save(self, state: TrainState, progress: Progress) -> None:
+    def save(self, arrays: dict[str, Any], progress: Progress) -> None:
         """Returns once the arrays are off the devices."""
         step, document = progress.steps_done - 1, progress.to_document()
-        items = ocp.args.Composite(items=ocp.args.PyTreeSave(state.stored()), progress=ocp.args.JsonSave(document))
+        items = ocp.args.Composite(items=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(document))
         self._wait()
         self._confirm_lock()
         with self._telling_failures():
@@ -111,42 +105,3 @@ class Checkpoints:
         except Exception as error:  # TensorStore, gcsfs and its HTTP library each have errors of their own.
             self._failure = self._failure or error
             self.check()
-
-
-def restore_state(checkpoint: Location, abstract: TrainState, frozen: Weights) -> TrainState:
-    return TrainState(**_restore(checkpoint, abstract.stored()), frozen=frozen)
-
-
-def restore_weights(checkpoint: Location, abstract: Weights) -> Weights:
-    return dict(_restore(checkpoint, {"params": abstract})["params"])
-
-
-def _restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
-    """Each host reads the shards that it needs, in the types and shardings of `abstract`."""
-    restore_args = ocp.checkpoint_utils.construct_restore_args(abstract)
-    arguments = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
-    # A Checkpointer would have the other hosts wait for one that has failed.
-    with reading_together(checkpoint), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        try:
-            ocp.metadata.get_step_metadata(str(checkpoint))  # A CheckpointManager would stumble over it later.
-            restored = handler.restore(epath.Path(str(checkpoint / "items")), args=arguments)
-        except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
-            sys.unraisablehook = _ignore_abandoned_reads
-            logging.getLogger("asyncio").addFilter(_is_not_of_a_further_read)
-            if may_be_damage(error):
-                raise Damaged(checkpoint, summary(error)) from None
-            raise told(error, f"Cannot restore the checkpoint {checkpoint}", "Mend that and run again.") from None
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(restored)):
-            raise Damaged(checkpoint, "items/_METADATA does not list all arrays")
-    return restored
-
-
-def _ignore_abandoned_reads(unraisable: Any) -> None:
-    """Each read that was still under way would print a traceback."""
-    if not inspect.iscoroutine(unraisable.object) and "Event loop is closed" not in str(unraisable.exc_value):
-        sys.__unraisablehook__(unraisable)
-
-
-def _is_not_of_a_further_read(record: logging.LogRecord) -> bool:
-    """If several arrays are damaged, the first is told."""
-    return "exception was never retrieved" not in record.getMessage()

@@ -10,10 +10,10 @@ from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.errors import DataError
+from maxdata.run.checkpoints.paths import complete_in, newest_in
+from maxdata.run.growing_files import records_from_the_end
+from maxdata.run.progress import Progress
 from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
-from maxdata.training.checkpoint_paths import complete_in, newest_in
-from maxdata.training.growing_files import records_from_the_end
-from maxdata.training.progress import Progress
 
 HISTORY_VERSION = 3
 REVISIONS_VERSION = 1

@@ -1,0 +1,1 @@
+"""Checkpoints. Only `restoring` and `saving` import Orbax, which is slow to import."""
