@@ -1,9 +1,12 @@
 """Terminal output: progress on standard output, notices and errors on standard error."""
 
+import errno
 import io
 import logging
+import os
 import re
 import sys
+import threading
 
 from maxdata.credentials import without_secrets
 from maxdata.errors import Preempted
@@ -12,6 +15,7 @@ logger = logging.getLogger("maxdata")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PREFIXES = {logging.WARNING: "notice: ", logging.ERROR: "error: "}
+_may_go_unread = threading.Event()
 
 
 def printable(text: str) -> str:
@@ -42,8 +46,19 @@ class _Terminal(logging.Handler):
         # Looked up on each call, because the progress bar swaps the streams.
         stream = sys.stderr if self._stdout_is_data or record.levelno >= logging.WARNING else sys.stdout
         message = _as_one_message(without_secrets(record.getMessage()), record.levelno)
-        stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{message}\n")
-        stream.flush()
+        try:
+            stream.write(f"{self._host_prefix}{_PREFIXES.get(record.levelno, '')}{message}\n")
+            stream.flush()
+        except OSError as error:
+            # A terminal that was closed gives EIO, and may do so before its SIGHUP arrives.
+            if error.errno != errno.EIO and not _may_go_unread.is_set():
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def go_on_unread() -> None:
+    """The signal that stops a run also ends a `tee` that reads its log, and the run has still to save."""
+    _may_go_unread.set()
 
 
 def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:

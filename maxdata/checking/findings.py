@@ -99,7 +99,7 @@ def _warn(findings: Findings, census: Census | None, found: Iterable[hazards.Haz
 def _of_run(plan: Plan, mesh: dict[str, int], steps: int | None, has_exact_rows: bool) -> Findings:
     config, size = plan.config, model_size(plan.config, mesh)
     length, batch_rows = config.data.max_target_length, plan.history.phases[-1].batch_rows
-    tokens = steps and plan.rows_in(steps) * length
+    tokens = steps and plan.history.rows_trained_in(steps) * length
     return size | {
         "vocab_size": config.model.vocab_size,
         "devices": plan.devices.count,

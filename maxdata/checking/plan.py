@@ -1,18 +1,20 @@
 """The run that a launch would make of a config: where it starts, its steps, and the rows of each source."""
 
+import contextlib
 import dataclasses
-import sys
+import tempfile
 from collections.abc import Sequence
 
 from maxdata.checking.hardware import Devices, check_weights_exist, planned_devices
 from maxdata.config import Config
-from maxdata.config.batch_size import whole_rows
 from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.mixture import StagedMixture
+from maxdata.data.stream import Position, Stream
 from maxdata.run.folder import RunFolder
-from maxdata.run.origin import Origin, check_branch, default_steps, plan_history
-from maxdata.run.store_check import check_checkpoint_place
+from maxdata.run.length import asked_steps, plan_length, steps_of_data
+from maxdata.run.origin import Origin
+from maxdata.run.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,46 +24,61 @@ class Plan:
     revisions: dict[str, str]
     devices: Devices
     history: History
-    steps_done: int
+    origin: Origin
+    saved: Progress | None
+
+    @property
+    def steps_done(self) -> int:
+        return self.saved.steps_done if self.saved else 0
 
     def length(self, epoch_rows: Sequence[int | None]) -> tuple[int | None, list[int]]:
         """The steps, and the rows that each source gives in them. None if it hangs on an epoch of unknown length."""
-        epochs, steps = self.corpus and self.config.data.num_epoch, self.config.run.steps
-        if steps is None and not epochs:
-            steps = default_steps(self.config)
+        from maxdata.run.start import tell_changes
+
+        lasts = steps_of_data(self.corpus, self.history, epoch_rows) if self.corpus else None
+        steps = None
+        if lasts or asked_steps(self.config, self.history) is not None:
+            config, steps, _ = plan_length(self.config, self.history, self.saved, self.origin.is_branch, lambda _: lasts)
+            steps = min(steps, lasts or steps)
+            tell_changes(self.origin, config, self.steps_done)
         if not self.corpus:
             return steps, []
+        epochs = self.config.data.num_epoch
         limits = [rows * epochs if rows and epochs else None for rows in epoch_rows]
-        in_use = [limit for limit, source in zip(limits, self.corpus.sources, strict=True) if any(source.weights)]
-        mixture = StagedMixture(self.history.stages)
-        if all(in_use):
-            until_the_end = self.history.steps_for(sum(mixture.counts(sys.maxsize, limits)))
-            steps = until_the_end if steps is None else min(steps, until_the_end)
-        return steps, mixture.counts(self.history.rows_of_step(steps - 1).stop if steps else 0, limits)
-
-    def rows_in(self, steps: int) -> int:
-        """Without those that are passed over."""
-        skipped = sum(phase.skipped_rows for phase in self.history.phases if phase.step < steps)
-        return self.history.rows_of_step(steps - 1).stop - skipped if steps else 0
+        last_row = self.history.rows_of_step(steps - 1).stop if steps else 0
+        return steps, StagedMixture(self.history.stages).counts(last_row, limits)
 
 
 def make_plan(config: Config, given_devices: int | None) -> Plan:
     """It raises what a launch would, and writes nothing."""
-    check_checkpoint_place(config)
-    resumed = RunFolder(config.run.directory).newest_checkpoint()
-    origin = Origin.find(config, resumed)
-    corpus, revisions = None, origin.revisions()
-    if config.data.dataset_type != "synthetic":
-        config, corpus = origin.open_data(config, revisions)
-    config, saved = origin.read(config, corpus)
-    if not saved and not origin.weights:
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # Leaves any accelerator to the job that may be using it.
+    from maxdata.run.validation import check_place, falling_back, validate_launch
+    from maxdata.training.parameters import find_base
+    from maxdata.training.wandb_sink import check_wandb
+
+    def devices(saved: Progress | None) -> Devices:
+        return planned_devices(config, given_devices, saved.history.phases[-1].devices if saved else None)
+
+    check_wandb(config.observing)
+    check_place(config)
+    folder = RunFolder(config.run.directory)
+    launch = falling_back(folder, lambda damaged: validate_launch(config, damaged, lambda saved: devices(saved).count, False))
+    origin, saved = launch.origin, launch.saved
+    checkpoint = origin.state or origin.weights
+    frozen = Progress.read(checkpoint).frozen if checkpoint else None
+    if checkpoint and frozen and frozen.checkpoint:
+        find_base(config, checkpoint, frozen)
+    elif frozen or not checkpoint:
         check_weights_exist(config.model.load_hf_model)
-    if saved:
-        corpus = origin.hold(corpus, saved)[0]
-        if not resumed and config.run.steps is not None:
-            check_branch(config.run.steps, saved)
-    devices = planned_devices(config, given_devices, saved.history.phases[-1].devices if saved else None)
-    history = plan_history(config, corpus, saved, devices.count)
-    if config.evaluation.eval_interval > 0 and config.batch.eval_per_device_batch_size:
-        whole_rows("eval_per_device_batch_size", config.batch.eval_per_device_batch_size, history.phases[-1].devices)
-    return Plan(config, corpus, revisions, devices, history, saved.steps_done if saved else 0)
+    if launch.corpus and saved and origin.folder and saved.history.phases[-1].num_epoch != config.data.num_epoch:
+        _check_position(dataclasses.replace(origin.folder.with_ledgers(launch.corpus), stages=launch.history.stages), saved)
+    return Plan(launch.config, launch.corpus, launch.revisions, devices(saved), launch.history, origin, saved)
+
+
+def _check_position(corpus: Corpus, saved: Progress) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        corpus = dataclasses.replace(corpus, config=corpus.config.model_copy(update={"data_cache_dir": cache}))
+        with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+            stream.check(Position.from_state(saved.data_position).with_sources(len(corpus.sources)))

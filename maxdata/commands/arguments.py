@@ -1,6 +1,7 @@
 """The CONFIG key=value arguments that most subcommands take."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,18 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--step", type=int, metavar="N", help="which of the run's checkpoints; default: the newest")
+    parser.add_argument(
+        "--step",
+        type=_checkpoints,
+        metavar="N | best | N,N,...",
+        help="one of the run's checkpoints, the best by evaluation loss, or the average of several; default: the newest",
+    )
+
+
+def _checkpoints(text: str) -> tuple[int, ...] | str:
+    if text != "best" and not re.fullmatch(r"[0-9]+(, ?[0-9]+)*", text):
+        raise argparse.ArgumentTypeError(f"expected a step, best, or steps such as 80,90,99, but got {text!r}")
+    return text if text == "best" else tuple(sorted(set(map(int, text.split(",")))))
 
 
 def in_range(kind: type, least: float, most: float) -> Callable[[str], Any]:
@@ -29,8 +41,8 @@ def in_range(kind: type, least: float, most: float) -> Callable[[str], Any]:
     return number
 
 
-def config_from(arguments: argparse.Namespace) -> Config:
-    return with_plugins(load_config(*path_and_overrides(arguments)))
+def config_from(arguments: argparse.Namespace, resumes: bool = True) -> Config:
+    return with_plugins(load_config(*path_and_overrides(arguments), resumes=resumes))
 
 
 def trained_config_from(arguments: argparse.Namespace) -> tuple[Config, WeightsPlace]:

@@ -27,5 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         metrics = evaluate(model, mesh)
         logger.info(f"loss={metrics['eval/avg_loss']:.4f}, perplexity={metrics['eval/avg_perplexity']:.3f}")
         if jax.process_index() == 0:
-            print(json.dumps(({"step": model.progress.steps_done - 1} if model.progress else {}) | metrics), flush=True)
+            which: dict[str, object] = {"step": model.progress.steps_done - 1} if model.progress else {}
+            which |= {"averaged_steps": [int(each.name) for each in model.averaged]} if model.averaged else {}
+            print(json.dumps(which | metrics), flush=True)
     return 0

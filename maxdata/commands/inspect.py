@@ -12,7 +12,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from maxdata.commands.arguments import add_config_arguments, config_from, path_and_overrides, trained_config_from
-from maxdata.commands.report import run_around
 from maxdata.config import Config
 from maxdata.errors import ConfigError
 from maxdata.log import logger, printable
@@ -40,13 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = config_from(arguments)
-    if (folder := run_around(*path_and_overrides(arguments))) and folder != config.run.directory:
-        arguments.overrides = [
-            *arguments.overrides,
-            f"base_output_directory={folder.parent}",
-            f"run_name={folder.name}",
-        ]
-        config = config_from(arguments)
     if arguments.checkpoint is not None and not arguments.losses:
         raise ConfigError("--checkpoint is for --losses.")
     if arguments.rows and arguments.find:
@@ -100,7 +92,7 @@ def _steps_so_far(config: Config) -> range:
 
     folder = RunFolder(config.run.directory)
     latest = [*folder.saved_steps(), *(record["step"] for record in itertools.islice(folder.latest_steps(), 1))]
-    if not latest and config.steps <= 0:
+    if not latest and not config.steps:
         raise ConfigError(f"{folder.path} has done no step, and steps is not set.\nSay where to look with --steps A:B.")
     return range(max(latest) + 1 if latest else config.steps)
 

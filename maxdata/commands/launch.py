@@ -19,6 +19,7 @@ from maxdata.commands import schedulers
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.processes import Launch
+from maxdata.signals import ECHO_SECONDS, INTERRUPTED_STATUS
 
 STDOUT_IS_DATA = True
 _FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -45,17 +46,25 @@ def run(arguments: argparse.Namespace) -> int:
     coordinator = _free_loopback_address()
     hosts: list[subprocess.Popen[bytes]] = []
 
+    interrupts: list[float] = []
+
     def forward(number: int, _: object) -> None:
+        if number == signal.SIGINT and command[0] == "train":
+            # A terminal sends Ctrl-C to the hosts too, which would take ours for the second one.
+            interrupts.append(time.monotonic())
+            number = signal.SIGKILL if interrupts[-1] > interrupts[0] + ECHO_SECONDS else signal.SIGTERM
         for host in hosts:
             host.send_signal(number)
 
     for number in _FORWARDED_SIGNALS:
-        signal.signal(number, forward)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, forward)
     for index in range(arguments.hosts):
         launch = Launch(os.getpid(), coordinator, index, arguments.hosts, devices)
         environment = os.environ | launch.environment() | {"JAX_NUM_CPU_DEVICES": str(launch.devices_per_host)}
         hosts.append(subprocess.Popen([sys.executable, *python_arguments], env=environment))
-    return _wait(hosts)
+    status = _wait(hosts)
+    return INTERRUPTED_STATUS if interrupts and status == 128 + signal.SIGKILL else status
 
 
 def _wait(hosts: list[subprocess.Popen[bytes]]) -> int:

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         runs = [read_run(_place(folder)) for folder in (first, *others)]
     else:
         config = load_config(first, *others, needs_data=False)
-        runs = [read_run(run_around(first, *others) or config.run.directory, config)]
+        runs = [read_run(config.run.directory, config)]
     target = _place(arguments.to) if arguments.to else runs[0].path / _FILE_NAME
     if arguments.to and (arguments.to.endswith("/") or os.path.isdir(arguments.to)):
         target /= _FILE_NAME
@@ -47,16 +47,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise DataError(f"{str(error).splitlines()[0]}\nName another place with --to.") from None
     logger.info(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     return 0
-
-
-def run_around(config: str, *overrides: str) -> Location | None:
-    """The run whose own config.yml this is, unless another is named. It may have moved since that was written."""
-    keys = {word.partition("=")[0] for word in overrides} | {
-        name[2:].lower() for name in os.environ if name[:2] == "M_"
-    }
-    place = _place(config)
-    is_own = place.name == "config.yml" and not keys & {"run_name", "base_output_directory"}
-    return place.parent if is_own and (place.parent / "history.json").exists() else None
 
 
 def _place(text: str) -> Location:

@@ -6,7 +6,7 @@ import gc
 import sys
 from collections.abc import Iterator
 
-from maxdata import sigterm
+from maxdata import signals
 from maxdata.commands.arguments import add_config_arguments, config_from
 from maxdata.config import reference
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sigterm.hold()
+    signals.hold()
     config = config_from(arguments)
     with _sparing_the_collector() if "jax" not in sys.modules else contextlib.nullcontext():
         from maxdata.training.job import train  # Only now, so that a mistake in the config does not wait for JAX.

@@ -1,6 +1,6 @@
 """Typed, frozen settings, and how they are loaded."""
 
-from maxdata.config.loading import load_config, load_trained_config, to_yaml
+from maxdata.config.loading import load_config, load_trained_config, saved_values, to_yaml
 from maxdata.config.mixture import SourceConfig
 from maxdata.config.schema import (
     BatchConfig,
@@ -33,5 +33,6 @@ __all__ = [
     "SourceConfig",
     "load_config",
     "load_trained_config",
+    "saved_values",
     "to_yaml",
 ]

@@ -1,7 +1,9 @@
 """Reads settings as text, each with the place where it was written: files, overrides and M_ variables."""
 
+import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,13 +11,14 @@ from maxdata.config import maxtext
 from maxdata.config.schema import KEYS
 from maxdata.config.values import Raw, canonical, read_yaml, unquoted
 from maxdata.credentials import ALIKE, without_secrets
-from maxdata.errors import ConfigError
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location, is_url, locate
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel has the configs inside the package, a checkout beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+ORIGIN_FILE = "data/origin.json"  # The first file of a run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Setting:
     origin: str
     folder: Path  # Where a relative path starts.
     secrets: dict[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    is_saved: bool = False  # A run kept it from an earlier launch.
 
     @property
     def is_shipped(self) -> bool:
@@ -31,7 +35,7 @@ class Setting:
 
     @property
     def rank(self) -> int:
-        return 0 if self.is_shipped else 1 if ", line " in self.origin else 2
+        return 0 if self.is_shipped else 1 if self.is_saved else 2 if ", line " in self.origin else 3
 
 
 Settings = dict[str, Setting]
@@ -49,7 +53,39 @@ def read_layers(path: str | os.PathLike[str], overrides: Sequence[str]) -> tuple
 
 def read_file(path: Location, folder: Path) -> Settings:
     entries = maxtext.flattened(read_yaml(path))
-    return _collect((key, Setting(raw, f"{path}, line {line}", folder)) for key, raw, line in entries)
+    settings = _collect((key, Setting(raw, f"{path}, line {line}", folder)) for key, raw, line in entries)
+    return _of_run(settings, path.parent) if path.name == "config.yml" and is_run(path.parent) else settings
+
+
+def is_run(folder: Location) -> bool:
+    """Whether maxdata has begun a run there. Other programs write a history.json too."""
+    try:
+        for name, field in ((ORIGIN_FILE, b'"checkpoint"'), ("history.json", b'"phases"')):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+                if re.match(rb'\{"version": \d+, ' + field, (folder / name).read_bytes()):
+                    return True
+    except OSError as error:
+        raise DataError(f"Cannot read {folder}: {error.strerror}. Check base_output_directory.") from None
+    return False
+
+
+def without_default_cache(settings: Settings) -> Settings:
+    """The cache follows the output folder, unless the user has put it elsewhere."""
+    default = os.path.join(text_of(settings, "base_output_directory"), "data_cache")
+    return {key: each for key, each in settings.items() if (key, each.raw) != ("data_cache_dir", default)}
+
+
+def _of_run(settings: Settings, folder: Location) -> Settings:
+    """A run is the folder that its config.yml lies in, whatever place that names."""
+    place = os.path.abspath(folder) if isinstance(folder, Path) else str(folder)
+    name = Path(text_of(settings, "run_name")).as_posix()
+    if place != os.path.join(text_of(settings, "base_output_directory"), name):
+        settings.pop("metrics_file", None)  # The original of a copy still writes to it.
+    name = name if place.endswith(f"/{name}") else place.rpartition("/")[2]
+    where = {"run_name": name, "base_output_directory": place.removesuffix(f"/{name}") or "/"}
+    settings = without_default_cache(settings)
+    settings |= {key: Setting(text, str(folder / "config.yml"), Path.cwd()) for key, text in where.items()}
+    return {key: dataclasses.replace(setting, is_saved=True) for key, setting in settings.items()}
 
 
 def text_of(settings: Settings, key: str) -> str:

@@ -13,7 +13,7 @@ from maxdata.config import maxtext, saved_runs
 from maxdata.config.checks import check_across_sections
 from maxdata.config.layers import Setting, Settings, add_secrets, read_layers, shown
 from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
-from maxdata.config.model_files import with_model
+from maxdata.config.inheritance import inherit, with_saved_model, without_replaced
 from maxdata.config.paths import resolve_paths
 from maxdata.config.row_length import published_sizes, row_length
 from maxdata.config.schema import KEYS, SECTIONS, Config, ModelConfig
@@ -25,35 +25,44 @@ from maxdata.storage import Access, configure
 _ENTRY_TYPES = {"sources": SourceConfig, "mixture_stages": StageConfig}
 
 
-def load_config(path: str | os.PathLike[str] = "base.yml", *overrides: str, needs_data: bool = True) -> Config:
+def load_config(
+    path: str | os.PathLike[str] = "base.yml", *overrides: str, needs_data: bool = True, resumes: bool = False
+) -> Config:
     """Loads a YAML file, or a shipped config by name, and applies `key=value` overrides.
 
+    With `resumes`, it starts from the saved settings of the run that they resume or branch from, as `train` does.
     Raises ConfigError, which lists every mistake found.
     """
-    from_files, explicit = read_layers(path, overrides)
-    settings = from_files | explicit
-    return _validate(with_model(settings | saved_runs.pinned_model(settings), explicit), trains=needs_data)
+    settings, folder, copied_keys = inherit(*read_layers(path, overrides), resumes)
+    return saved_runs.with_copies(_validate(settings, trains=needs_data), folder, copied_keys)
 
 
 def load_trained_config(path: str | os.PathLike[str], *overrides: str) -> tuple[Config, saved_runs.WeightsPlace]:
     """For commands that use a model and train none. The run gives the model's settings and the data's."""
     from_files, explicit = read_layers(path, overrides)
-    place, saved = saved_runs.find_trained(from_files | explicit)
+    place, saved, folder = saved_runs.find_trained(from_files | explicit)
     settings = from_files | saved | explicit
-    return _validate(with_model(settings | saved_runs.same_model(settings, saved), explicit), trains=False), place
+    shipped = {key: setting for key, setting in from_files.items() if setting.is_shipped}
+    settings = without_replaced(settings | saved_runs.same_model(settings, saved), saved, shipped)
+    settings = with_saved_model(settings, explicit, saved)
+    return saved_runs.with_copies(_validate(settings, trains=False), folder), place
+
+
+def saved_values(config: Config) -> dict[str, Any]:
+    """Every key with its resolved value, but for those that were given as `auto`."""
+    values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
+    values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
+    values |= dict.fromkeys(config.run.automatic | ({"max_target_length"} if config.data.longest_row else set()), "auto")
+    if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
+        del values["tokenizer_path"]
+    if config.model.load_hf_model and not config.model.override_model_config:
+        del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
+    return values
 
 
 def to_yaml(config: Config) -> str:
-    """Every key with its resolved value, as a file that `load_config` reads back."""
-    values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
-    values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
-    if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
-        del values["tokenizer_path"]
-    if config.data.longest_row:
-        values["max_target_length"] = "auto"
-    if config.model.load_hf_model and not config.model.override_model_config:
-        del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    """A file that `load_config` reads back."""
+    return yaml.safe_dump(saved_values(config), sort_keys=False, allow_unicode=True)
 
 
 def _validate(settings: Settings, trains: bool) -> Config:
@@ -79,7 +88,11 @@ def _validate(settings: Settings, trains: bool) -> Config:
         add_secrets(setting.secrets, secrets)
     values["secrets"] = tuple(secrets.items())
     configure(Access(secrets=secrets))
-    values |= _overruled_source_keys(values, settings)
+    values |= _overruled_source_keys(values, settings) | _overruled_lengths(values, settings)
+    if values.get("load_hf_model") and settings["learning_rate"].is_shipped:  # Theirs are for training from scratch.
+        values["learning_rate"] = "auto"
+    values["automatic"] = {key for key in ("learning_rate", "max_target_length") if values.get(key) == "auto"}
+    values["inherited"] = {key for key, setting in settings.items() if setting.is_saved}
     values |= resolve_paths(values, lambda key: settings[key].folder if key in settings else Path.cwd())
     values |= published_sizes(values)
     values |= row_length(values, settings)
@@ -101,6 +114,8 @@ def _validate(settings: Settings, trains: bool) -> Config:
     if trains:
         given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
         check_across_sections(config, given)
+        if config.checkpoint.keep_best_checkpoint and config.evaluation.eval_interval <= 0:
+            raise ConfigError("keep_best_checkpoint goes by the evaluation loss, so it needs an eval_interval.")
     return config
 
 
@@ -118,6 +133,17 @@ def _overruled_source_keys(values: dict[str, Any], settings: Settings) -> dict[s
     if settings[rival].rank == settings["sources"].rank:
         raise ConfigError(f"sources and {rival} are both set. Keep one of them.")
     return {"sources": ()} if settings[rival].rank > settings["sources"].rank else dict.fromkeys(short_forms, "")
+
+
+def _overruled_lengths(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Of two ways to give a length, the stronger place wins. In one place, the count beats the share."""
+    overruled: dict[str, Any] = {}
+    if values.get("total_tokens") and values.get("steps") is not None:
+        if settings["total_tokens"].rank == settings["steps"].rank:
+            raise ConfigError("steps and total_tokens are both set. Keep one of them.")
+        overruled[min("steps", "total_tokens", key=lambda key: settings[key].rank)] = None
+    count, share = (settings.get(key) for key in ("warmup_steps", "warmup_steps_fraction"))
+    return overruled | ({"warmup_steps": None} if count and share and share.rank > count.rank > 1 else {})
 
 
 def _unknown_key(key: str, setting: Setting) -> str:

@@ -1,18 +1,24 @@
-"""What a run's own config.yml adds to a later command."""
+"""Finds the run that a config names, and reads the settings that it and its checkpoints have saved."""
 
+import contextlib
+import dataclasses
+import json
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from maxdata.config.layers import Setting, Settings, read_file, text_of
+from maxdata.config.layers import Setting, Settings, read_file, text_of, without_default_cache
 from maxdata.config.model_files import model_location
 from maxdata.config.paths import absolute, find_input
-from maxdata.config.schema import KEYS, DataConfig, ModelConfig
-from maxdata.config.values import canonical
-from maxdata.errors import DataError
-from maxdata.storage import Location, locate
+from maxdata.config.schema import KEYS, Config, DataConfig, ModelConfig
+from maxdata.config.values import Raw, canonical
+from maxdata.errors import DataError, is_outage
+from maxdata.storage import Location, locate, read_document
 
+COPIES_FILE, COPIES_VERSION = "data/copies.json", 1
+
+_COPY_FIELDS = {"tokenizer_path": "tokenizer_copy", "chat_template_path": "chat_template_copy"}
 # The rest is about where the run lay and how it trained, not about its model.
 _KEPT = {*ModelConfig.model_fields, *DataConfig.model_fields, "per_device_batch_size", "eval_per_device_batch_size"}
 _KEPT -= {"data_cache_dir", "data_cache_max_bytes"}
@@ -23,17 +29,17 @@ class WeightsPlace(NamedTuple):
     """Where the weights are that a command is to use."""
 
     path: str  # A run folder or a checkpoint. Empty if there is only `load_hf_model`, or nothing.
-    is_named: bool  # The user gave a run_name.
+    is_named: bool  # The user gave a run_name, and no checkpoint that overrules it.
 
 
-def pinned_model(settings: Settings) -> Settings:
-    """A resume keeps to the commit at which the run began."""
-    is_from_hub = text_of(settings, "load_hf_model") and not os.path.isabs(model_location(settings["load_hf_model"]))
-    return same_model(settings, _read(_run_folder(settings))) if is_from_hub else {}
+class Saved(NamedTuple):
+    folder: Location  # The run's.
+    settings: Settings
+    model: Settings  # Of a checkpoint. Those of every release have this.
 
 
 def same_model(settings: Settings, saved: Settings) -> Settings:
-    """The saved `load_hf_model`, if the given one means the same."""
+    """The saved `load_hf_model`, with its commit, if the given one means the same."""
     was = text_of(saved, "load_hf_model")
     is_same = text_of(settings, "load_hf_model") and model_location(settings["load_hf_model"]) in (
         was,
@@ -42,35 +48,34 @@ def same_model(settings: Settings, saved: Settings) -> Settings:
     return {"load_hf_model": saved["load_hf_model"]} if is_same else {}
 
 
-def find_trained(settings: Settings) -> tuple[WeightsPlace, Settings]:
-    """The run's newest weights, unless the settings name others than those from which it started."""
-    folder, is_named = _run_folder(settings), bool(text_of(settings, "run_name"))
-    saved, given = _read(folder), text_of(settings, "load_parameters_path")
-    given = given and find_input("load_parameters_path", settings["load_parameters_path"].folder, given)
-    if given and _within_runs(given) != _within_runs(text_of(saved, "load_parameters_path")):
-        place = locate(given)
-        above = (place, place.parent, place.parent.parent, place.parent.parent.parent)
-        return WeightsPlace(given, is_named), _kept(next(filter(None, map(_read, above)), {}), settings)
+def find_trained(settings: Settings) -> tuple[WeightsPlace, Settings, Location | None]:
+    """The run's newest weights, unless the settings name others than those from which it started.
+
+    With them come the settings that make their model, and the folder of their run.
+    """
+    folder, is_named = run_folder(settings), bool(text_of(settings, "run_name"))
+    saved, given = read_run(folder), given_path(settings, "load_parameters_path")
+    if given and within_runs(given) != within_runs(text_of(saved, "load_parameters_path")):
+        if is_named and settings["run_name"].rank >= settings["load_parameters_path"].rank and not folder.is_dir():
+            return WeightsPlace("", True), {}, None  # More likely a misspelt run than a wish for the weights before it.
+        other = read_checkpoint(given)
+        return WeightsPlace(given, False), _kept(other.settings if other else {}, settings), other and other.folder
     is_of_another_model = text_of(settings, "load_hf_model") and not same_model(settings, saved)
-    if not _has_checkpoints(folder) or (is_of_another_model and not is_named):
-        return WeightsPlace("", is_named), {}
-    return WeightsPlace(str(folder), is_named), _kept(saved, settings)
+    if not _steps_in(folder / "checkpoints") or (is_of_another_model and not is_named):
+        return WeightsPlace("", is_named), {}, None
+    return WeightsPlace(str(folder), is_named), _kept(saved, settings), folder
 
 
-def _within_runs(checkpoint: str) -> str:
+def within_runs(checkpoint: str) -> str:
     """From its run's name on, which a move leaves alone."""
-    return re.sub(r".*?([^/]+(/checkpoints(/\d+(/items)?)?)?)$", r"\1", checkpoint)
+    return re.sub(r".*?([^/]+(/checkpoints(/\d+)?)?)(/items)?$", r"\1", checkpoint)
 
 
-def _kept(saved: Settings, settings: Settings) -> Settings:
-    left_out = {key for key in _EVALUATION_KEYS & settings.keys() if not settings[key].is_shipped}
-    if not canonical(text_of(saved, "use_sft")):  # Any model may be evaluated on chats.
-        left_out |= {"use_sft", "sft_train_on_completion_only"}
-    of_the_model = {"tokenizer_path": Setting("", "the run", Path.cwd())} if saved else {}
-    return of_the_model | {key: saved[key] for key in (saved.keys() & _KEPT) - left_out}
+def given_path(settings: Settings, key: str) -> str:
+    return text_of(settings, key) and find_input(key, settings[key].folder, text_of(settings, key))
 
 
-def _run_folder(settings: Settings) -> Location:
+def run_folder(settings: Settings) -> Location:
     key = "base_output_directory"
     base = absolute(
         key, settings[key].folder if key in settings else Path.cwd(), text_of(settings, key) or KEYS[key].default
@@ -79,15 +84,78 @@ def _run_folder(settings: Settings) -> Location:
     return locate(base) / Path(name or "default").as_posix()
 
 
-def _has_checkpoints(folder: Location) -> bool:
+def has_saved(folder: Location) -> bool:
+    return bool(_steps_in(folder / "checkpoints"))
+
+
+def read_run(folder: Location) -> Settings:
+    """The settings of its latest launch. Empty unless the folder is a run that has saved something."""
+    if not has_saved(folder):
+        return {}
+    if (folder / "config.yml").exists():
+        return read_file(folder / "config.yml", Path.cwd())
+    newest = read_checkpoint(str(folder))
+    return {key: each for key, each in newest.settings.items() if key != "metrics_file"} if newest else {}
+
+
+def read_checkpoint(given: str) -> Saved | None:
+    """Takes what `load_parameters_path` takes. None if that is no readable checkpoint, which is told later."""
+    place = locate(given)
+    step = place.parent if place.name == "items" else place
     try:
-        checkpoints = folder / "checkpoints"
-        return checkpoints.is_dir() and any(step.name.isdecimal() for step in checkpoints.iterdir())
+        candidates = [step] if (step / "progress").is_dir() else _steps_in(place / "checkpoints") or _steps_in(place)
+        step = next(each for each in candidates if (each / "commit_success.txt").exists())
+        progress = json.loads((step / "progress" / "metadata").read_bytes())
+        settings, model = (_as_settings(values, step) for values in (progress.get("settings") or {}, progress["model"]))
+    except (OSError, StopIteration, ValueError, LookupError, AttributeError) as error:
+        if is_outage(error):
+            raise
+        return None
+    folder = step.parent.parent
+    if not settings and (folder / "config.yml").exists():  # Checkpoints up to version 4 hold none.
+        settings = read_file(folder / "config.yml", Path.cwd())
+    return Saved(folder, without_default_cache(settings), model)
+
+
+def read_copies(folder: Location) -> dict[str, Any]:
+    """For each key whose file the run has copied: the copy, and the names under which the run has known the file."""
+    return read_document(folder / COPIES_FILE, COPIES_VERSION) if (folder / COPIES_FILE).exists() else {}
+
+
+def with_copies(config: Config, folder: Location | None, keys: set[str] | None = None) -> Config:
+    """`keys` limits which copies are taken."""
+    copies = read_copies(folder) if folder else {}
+    for key, field in _COPY_FIELDS.items():
+        if folder and key in copies and (keys is None or key in keys) and getattr(config, key) in copies[key]["originals"]:
+            config = config.with_data(**{field: str(folder / copies[key]["file"])})
+    return config
+
+
+def _kept(saved: Settings, settings: Settings) -> Settings:
+    left_out = {key for key in _EVALUATION_KEYS & settings.keys() if not settings[key].is_shipped}
+    if not canonical(text_of(saved, "use_sft")):  # Any model may be evaluated on chats.
+        left_out |= {"use_sft", "sft_train_on_completion_only"}
+    of_the_model = {"tokenizer_path": Setting("", "the run", Path.cwd(), is_saved=True)} if saved else {}
+    return of_the_model | {key: dataclasses.replace(saved[key], is_saved=True) for key in (saved.keys() & _KEPT) - left_out}
+
+
+def _steps_in(checkpoints: Location) -> list[Location]:
+    """The newest first, without the saves that were cut short."""
+    try:
+        with contextlib.suppress(NotADirectoryError):
+            names = {each.name for each in checkpoints.iterdir()} if checkpoints.is_dir() else set()
+            steps = [checkpoints / name for name in sorted(filter(str.isdecimal, names), key=int, reverse=True)]
+            return [step for step in steps if f".{step.name}.unfinished" not in names or (step / "commit_success.txt").exists()]
+        return []
     except OSError as error:
-        raise DataError(f"Cannot read {folder}: {error.strerror}. Check base_output_directory.") from None
+        raise DataError(f"Cannot read {checkpoints.parent}: {error.strerror}. Check base_output_directory.") from None
 
 
-def _read(folder: Location) -> Settings:
-    """Empty unless the folder is a run that has saved something."""
-    config = folder / "config.yml"
-    return read_file(config, Path.cwd()) if _has_checkpoints(folder) and config.exists() else {}
+def _as_settings(values: dict[str, Any], checkpoint: Location) -> Settings:
+    return {key: Setting(_as_raw(values[key]), str(checkpoint), Path.cwd(), is_saved=True) for key in values if key in KEYS}
+
+
+def _as_raw(value: Any) -> Raw:
+    if isinstance(value, dict):
+        return {name: _as_raw(item) for name, item in value.items()}
+    return list(map(_as_raw, value)) if isinstance(value, list) else "" if value is None else str(value)

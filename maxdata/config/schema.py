@@ -34,6 +34,9 @@ from maxdata.config.section import (
     Seed,
     Share,
     Size,
+    Steps,
+    Tokens,
+    MOST_STEPS,
     Vocabulary,
     key,
 )
@@ -51,10 +54,15 @@ class RunConfig(Section):
 
     run_name: str = key("The run's folder name. Unset: `$JOBSET_NAME`, else `model_name`.", "")
     base_output_directory: str = key("Holds run folders and the block cache.", "maxdata_output")
-    steps: Index | None = key(f"Optimizer steps. Unset: all of `num_epoch`, else {DEFAULT_STEPS}.", None)
+    steps: Steps | None = key(f"Optimizer steps. Unset: all of `num_epoch`, else {DEFAULT_STEPS}.", None)
+    total_tokens: Tokens | None = key("A budget such as `20B`, in place of `steps`. Padding counts.", None)
     log_period: Count = key("Steps between flushes of TensorBoard events.", 100)
     enable_tensorboard: bool = key("Write TensorBoard events.", True)
-    metrics_file: str = key("A second place for the lines of `metrics.jsonl`.", "")
+    metrics_file: str = key("A second place for the lines of `metrics.jsonl`. It must be a new file.", "")
+
+    # Not keys: the keys that were given as `auto`, and those that come from a run's saved settings.
+    automatic: frozenset[str] = frozenset()
+    inherited: frozenset[str] = frozenset()
 
     @field_validator("run_name")
     @classmethod
@@ -76,11 +84,13 @@ class CheckpointConfig(Section):
     enable_checkpointing: bool = key("Save checkpoints, and resume from the newest.", True)
     async_checkpointing: bool = key("Write checkpoints while training goes on.", True)
     checkpoint_period: Count = key("Save after each step that this divides.")
+    checkpoint_period_minutes: NonNegative = key("Also save when the last save is so long ago. 0: never.", 60.0)
     save_checkpoint_on_start: bool = key("Save after step 0.", True)
     save_checkpoint_on_completion: bool = key("Save after the last step.", True)
     max_num_checkpoints_to_keep: Count | None = key("Delete all but this many newest. Unset: keep all.", None)
-    load_parameters_path: str = key("Start from this checkpoint's weights, at step 0.", "")
-    load_full_state_path: str = key("Branch from this checkpoint: weights, optimizer, step and data position.", "")
+    keep_best_checkpoint: bool = key("Save at each new lowest evaluation loss, and keep the best checkpoint.", False)
+    load_parameters_path: str = key("Start at step 0 from this checkpoint's weights, architecture and tokenizer.", "")
+    load_full_state_path: str = key("Branch from this checkpoint: its settings, weights, optimizer, step and data.", "")
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -106,6 +116,8 @@ class MeshConfig(Section):
     dcn_tensor_parallelism: CountOrOff = key("As `ici_tensor_parallelism`, across slices.", 1)
     compile_topology: str = key("The devices for `maxdata compile`, such as `h100-8` or `v5e-256`.", "")
     compile_topology_num_slices: CountOrOff = key("How many of them. -1: one.", -1)
+
+    inherited: frozenset[str] = frozenset()  # Not a key. A run's saved sizes give way on devices that they do not fit.
 
     @field_validator("*")
     @classmethod
@@ -214,6 +226,8 @@ class DataConfig(_Rows):
     published_vocab_size: int | None = None  # The rows that its embedding is stored with.
     published_context: int | None = None
     longest_row: int | None = None  # While max_target_length is open: how far it may grow to fit the chats.
+    tokenizer_copy: str = ""  # A run's own, which is read in place of tokenizer_path.
+    chat_template_copy: str = ""
 
     # Not keys either: a run fixes these at its first launch.
     order_version: int = ORDER_VERSION
@@ -254,12 +268,20 @@ class OptimizerConfig(Section):
     """Optimizer"""
 
     learning_rate: NonNegative = key("Peak learning rate. `auto`, to fine-tune: 0.08 / width; with LoRA, 0.8 / width.")
-    lr_schedule_type: Literal["cosine", "wsd"] = key("Decay after warm-up, or hold and then decay.", "cosine")
-    learning_rate_schedule_steps: CountOrOff = key("Length of the schedule. -1: the run's first `steps`.", -1)
+    lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"] = key(
+        "What follows the warm-up. `wsd` holds the peak rate and then decays.", "cosine"
+    )
+    learning_rate_schedule_steps: Annotated[CountOrOff, Field(le=MOST_STEPS)] = key(
+        "Length of the schedule. -1: the length of the run.", -1
+    )
+    warmup_steps: Steps | None = key("Steps in which the rate rises from 0, in place of the share below.", None)
     warmup_steps_fraction: Share = key("Share of the schedule that rises from 0.", 0.1)
     learning_rate_final_fraction: Share = key("Final rate as a share of the peak.", 0.1)
     wsd_decay_steps_fraction: Share = key("Share of a `wsd` schedule that decays.", 0.1)
-    wsd_decay_style: Literal["linear", "cosine"] = key("Shape of that decay.", "linear")
+    wsd_decay_style: Literal["linear", "cosine"] = key("Shape of that decay, and of a cooldown.", "linear")
+    cooldown_steps: Annotated[Steps, Field(gt=0)] | None = key(
+        "From the checkpoint at which the launch starts, decay to the final rate in so many steps, and end.", None
+    )
     adam_b1: Decay = key("Decay of the first moment.", 0.9)
     adam_b2: Decay = key("Decay of the second moment.", 0.95)
     adam_eps: NonNegative = key("Added outside the root.", 1e-8)
@@ -282,7 +304,8 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:
-        if self.lr_schedule_type == "wsd" and self.warmup_steps_fraction + self.wsd_decay_steps_fraction > 1:
+        warmup = self.warmup_steps_fraction if self.warmup_steps is None else 0
+        if self.lr_schedule_type == "wsd" and warmup + self.wsd_decay_steps_fraction > 1:
             raise ValueError("warmup_steps_fraction and wsd_decay_steps_fraction add up to more than 1")
         return self
 
@@ -290,9 +313,9 @@ class OptimizerConfig(Section):
 class EvalConfig(Section):
     """Evaluation"""
 
-    eval_interval: CountOrOff = key("Steps between evaluations. -1: none.", -1)
+    eval_interval: CountOrOff = key("Steps between evaluations. The last step is evaluated too. -1: none.", -1)
     eval_start_step: Index = key("The step after which the first one runs.", 0)
-    eval_steps: CountOrOff = key("Most batches in an evaluation. -1: all.", -1)
+    eval_steps: CountOrOff = key("Most batches in an evaluation, a fixed sample from across the files. -1: all.", -1)
     target_eval_loss: NonNegative = key("End the run at this evaluation loss. 0: never.", 0.0)
 
 

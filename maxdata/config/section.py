@@ -1,10 +1,15 @@
 """What the sections of the schema are made of."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+MOST_STEPS = 2**31 - 1  # The devices count steps in 32 bits.
 
 Count = Annotated[int, Field(gt=0)]
+Steps = Annotated[int, Field(ge=0, le=MOST_STEPS)]
 Size = Annotated[ByteSize, Field(gt=0), AfterValidator(int)]
 Index = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -14,6 +19,17 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 CountOrOff = Annotated[int, Field(ge=-1)]
 FloatType = Literal["bfloat16", "float32"]
+
+
+def _as_number(text: Any) -> Any:
+    if not isinstance(text, str) or not text[-1:].isalpha():
+        return text
+    if not re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})? ?[KMBT]", text.upper()):
+        raise ValueError("it should be a number, perhaps with K, M, B or T, such as 20B or 1.5T")
+    return int(Decimal(text[:-1]) * 1000 ** ("KMBT".index(text[-1].upper()) + 1))
+
+
+Tokens = Annotated[int, Field(gt=0), BeforeValidator(_as_number)]
 
 
 def key(description: str, default: Any = ..., **options: Any) -> Any:

@@ -149,7 +149,7 @@ def _start_worker(parent_pid: int, index: int, count: int) -> None:
     _worker = index, count
     exit_with_parent(parent_pid)
     # Terminals and schedulers signal every process of a job, but the trainer needs batches until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -60,6 +60,11 @@ class History:
         later = [other.row - other.skipped_rows for other in self.phases if other.step > step]
         return range(phase.first_row_of(step), min([phase.first_row_of(step + 1), *later]))
 
+    def rows_trained_in(self, steps: int) -> int:
+        """Without those that are passed over."""
+        skipped = sum(phase.skipped_rows for phase in self.phases if phase.step < steps)
+        return self.rows_of_step(steps - 1).stop - skipped if steps else 0
+
     def shares(self) -> list[tuple[int, dict[int, float]]]:
         return [(stage.row, stage.shares()) for stage in self.stages]
 

@@ -93,6 +93,11 @@ class Source:
         finished = window.end_slot if window.opened is None else window.opened - len(window.waiting or ())
         return rows / window.end_row * finished / len(splits) if finished > len(window.waiting or ()) else None
 
+    def likely_epoch_rows(self) -> float | None:
+        """From the first window alone, unless the ledger knows."""
+        self.reach(1)
+        return self.epoch_rows or (1 / share if (share := self.estimate_epochs(1)) else None)
+
     def restore(self, blocks: set[int]) -> None:
         self.blocks.restore(blocks, self._window_blocks)
 

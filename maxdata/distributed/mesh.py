@@ -62,6 +62,10 @@ def axis_sizes(config: MeshConfig, family: str, total: int, unit: str) -> list[i
     free_axes = list(sizes.values()).count(-1)
     fixed = abs(math.prod(sizes.values()))
     if free_axes > 1 or total % fixed or (not free_axes and fixed != total):
+        defaults = {key: MeshConfig.model_fields[key].default for key in sizes if key in config.inherited}
+        if saved := [f"{key}={sizes[key]}" for key in defaults if sizes[key] != defaults[key]]:
+            logger.warning(f"The run's {' '.join(saved)} does not fit {total} {unit}, so this launch does without.")
+            return axis_sizes(config.model_copy(update=defaults), family, total, unit)
         raise ConfigError(
             f"The mesh {' '.join(f'{key}={size}' for key, size in sizes.items())} does not fit {total} {unit}.\n"
             f"The sizes must multiply to {total}. One of them, and no more, may be -1 to take what is left."

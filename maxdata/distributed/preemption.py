@@ -1,4 +1,4 @@
-"""Turns SIGTERM to any host into a moment at which all hosts stop.
+"""Turns a stopping signal to any host into a moment at which all hosts stop.
 
 JAX's own sync point would miss a signal that comes before the first step of a resumed run.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax
 
-from maxdata import sigterm
+from maxdata import signals
 from maxdata.distributed import cluster
 from maxdata.errors import Preempted
 
@@ -41,17 +41,17 @@ class Preemption:
                 cluster.end_job(message, Preempted.exit_status)
 
 
-def take_over_sigterm() -> None:
+def take_over_signals() -> None:
     """Call this before joining the cluster."""
     jax.config.update("jax_enable_preemption_service", False)
-    sigterm.hold()
+    signals.hold()
 
 
 @contextlib.contextmanager
 def watching_for_preemption() -> Iterator[Preemption]:
     preemption = Preemption()
     if cluster.client() is None:
-        with sigterm.handled_by(preemption.agree):
+        with signals.handled_by(preemption.agree):
             yield preemption
         return
 
@@ -62,7 +62,7 @@ def watching_for_preemption() -> Iterator[Preemption]:
 
     watcher = threading.Thread(target=await_request, name="preemption-watch", daemon=True)
     watcher.start()
-    with sigterm.handled_by(lambda: cluster.post("stop", True)):
+    with signals.handled_by(lambda: cluster.post("stop", True)):
         yield preemption
     cluster.post("stop", False)
     watcher.join()

@@ -23,6 +23,7 @@ from maxdata.report.documents import RowText, read_row, require_place, sample_le
 from maxdata.report.metrics import Metrics, read_metrics
 from maxdata.run.folder import RunFolder
 from maxdata.run.replay import follow_run
+from maxdata.run.changes import Change
 from maxdata.storage import Location
 
 SPIKES_WITH_TEXT, ROWS_PER_SPIKE = 20, 3
@@ -35,6 +36,8 @@ class Run:
     metrics: Metrics
     history: History = dataclasses.field(default_factory=History)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    changes: list[Change] = dataclasses.field(default_factory=list)
+    row_length: int = 0
     sources: list[str] = dataclasses.field(default_factory=list)  # In the order of a stage's weights.
     accounts: list[Account] = dataclasses.field(default_factory=list)
     accounted_steps: int = 0
@@ -55,16 +58,17 @@ def read_run(path: Location, given: Config | None = None) -> Run:
     run = Run(path, read_metrics(folder.metrics), history or History())
     if not history and not run.metrics.latest:
         raise DataError(f"There is no run in {path}.\nGive a run's folder, or its config with its run_name.")
-    saved = _read_saved_config(path / "config.yml")
-    run.settings = _parse(saved or (to_yaml(given) if given else ""), path)
+    saved, run.changes = folder.read_settings(), folder.read_changes()
+    run.settings = saved or (yaml.safe_load(to_yaml(given)) if given else {})
     if manifest := folder.read_manifest():
+        run.row_length = manifest.sources[0]["settings"]["max_target_length"]
         run.sources = [source["name"] for source in manifest.sources]
         first_stage = Stage(0, [source["weight"] for source in manifest.sources])  # Version 1 kept no others.
         run.history = dataclasses.replace(run.history, stages=run.history.stages or [first_stage])
     if stored := folder.read_accounting():
         run.accounts, run.accounted_steps = stored["sources"], stored["steps_done"]
         run.counted_from_step = stored["trained_counted_from_step"]
-    if corpus := run.metrics.latest and _find_corpus(run, saved, given):
+    if corpus := run.metrics.latest and _find_corpus(run, bool(saved), given):
         with _noting(run.problems), contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
             _read_data(run, corpus, stream)
     run.problems = list(dict.fromkeys(run.problems))
@@ -73,30 +77,13 @@ def read_run(path: Location, given: Config | None = None) -> Run:
     return run
 
 
-def _read_saved_config(path: Location) -> str:
-    try:
-        return path.read_bytes().decode(errors="replace")
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _parse(config: str, path: Location) -> dict[str, Any]:
-    with contextlib.suppress(yaml.YAMLError):
-        if isinstance(settings := yaml.safe_load(config) or {}, dict):
-            return settings
-    raise DataError(f"{path}/config.yml does not hold `key: value` lines.\nRestore it, or move it away.")
-
-
-def _find_corpus(run: Run, saved: str, given: Config | None) -> Corpus | None:
+def _find_corpus(run: Run, has_config: bool, given: Config | None) -> Corpus | None:
     configs, problems = [given] if given else [], []
-    if not saved and not given:
+    if not has_config and not given:
         problems.append("The folder has no config.yml. Give the run's config in place of the folder.")
-    elif saved:
-        with _noting(problems), tempfile.TemporaryDirectory() as temporary:
-            Path(temporary, "config.yml").write_text(saved, encoding="utf-8")  # The run may lie in a store.
-            own = load_config(Path(temporary, "config.yml"), needs_data=False)
+    elif has_config:
+        with _noting(problems):
+            own = load_config(str(run.path / "config.yml"), needs_data=False)
             if set(own.plugins) - set(given.plugins if given else ()):  # A folder may have come from someone else.
                 raise DataError("The run uses plugins, and a folder's code is not run. Give its config.yml instead.")
             configs.insert(0, own)

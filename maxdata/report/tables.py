@@ -94,6 +94,10 @@ def settings(run: Run, only_changed: bool) -> dict[str, str]:
     }
 
 
+def changes(run: Run) -> list[tuple[int, str, str, str]]:
+    return [(change.step, change.key, _spelt(change.was), _spelt(change.now)) for change in run.changes]
+
+
 def differences(runs: Sequence[Run]) -> dict[str, list[str | None]]:
     """Among the runs that have a config. None where that lacks the key."""
     spelt = [settings(run, only_changed=False) for run in runs]

@@ -1,10 +1,16 @@
 """What a run keeps on disk. docs/storage.md describes the formats."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
+
 from maxdata.config import Config, to_yaml
+from maxdata.config.layers import ORIGIN_FILE, is_run
+from maxdata.config.saved_runs import COPIES_FILE
+from maxdata.run.changes import Change
 from maxdata.data.accounting import Account
 from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
@@ -13,11 +19,15 @@ from maxdata.errors import DataError
 from maxdata.run.checkpoints.paths import complete_in, newest_in
 from maxdata.run.growing_files import records_from_the_end
 from maxdata.run.progress import Progress
-from maxdata.storage import Location, copy_tree, publish, read_document, remove_tree, write_document, writing
+from maxdata.storage import Location, copy_tree, list_tree, publish, read_document, remove_tree, write_document, writing
 
 HISTORY_VERSION = 3
 REVISIONS_VERSION = 1
 ACCOUNTING_VERSION = 1
+ORIGIN_VERSION = 1
+CHANGES_VERSION = 1
+
+_EVENTS = re.compile(r".+/events\.out\.tfevents\.[0-9]+\.[0-9]{6}\.[^/]+")  # As the TensorBoard sink names them.
 
 
 class RunFolder:
@@ -31,6 +41,12 @@ class RunFolder:
         self._history = path / "history.json"
         self._revisions = path / "data" / "revisions.json"
         self._accounting = path / "data" / "accounting.json"
+        self._origin = path / ORIGIN_FILE
+        self._changes = path / "data" / "changes.json"
+        self._config = path / "config.yml"
+
+    def is_run(self) -> bool:
+        return is_run(self.path)
 
     def newest_checkpoint(self) -> Location | None:
         return newest_in(self.checkpoints)
@@ -41,13 +57,21 @@ class RunFolder:
     def with_ledgers(self, corpus: Corpus) -> Corpus:
         return dataclasses.replace(corpus, ledger_directory=self._ledgers)
 
+    def record_origin(self, checkpoint: Location | None) -> None:
+        """This marks the folder as a run, and keeps the checkpoint that it starts from out of its run's retention."""
+        write_document(self._origin, ORIGIN_VERSION, {"checkpoint": str(checkpoint or "")})
+
+    def read_origin(self) -> str:
+        return str(read_document(self._origin, ORIGIN_VERSION)["checkpoint"]) if self._has(self._origin) else ""
+
     def start_afresh(self, parent: "RunFolder | None", source_count: int) -> None:
         """Drops what an attempt without a checkpoint left. A branch takes over the ledgers of its first sources."""
         with writing(self.path):
-            for file in (self._history, self.manifest, self._revisions, self._accounting, self.metrics):
+            records = (self._history, self.manifest, self._revisions, self._accounting, self._changes, self.metrics)
+            events = [each.name for each in list_tree(self.tensorboard) if _EVENTS.fullmatch(each.name)]
+            for file in (*records, self.path / COPIES_FILE, *(self.tensorboard / name for name in events)):
                 file.unlink(missing_ok=True)
-            for folder in (self._ledgers, self.tensorboard):
-                remove_tree(folder)
+            remove_tree(self._ledgers)
             if parent:
                 for source in map(str, range(source_count)):
                     copy_tree(parent._ledgers / source, self._ledgers / source)
@@ -65,8 +89,29 @@ class RunFolder:
             write_document(self._revisions, REVISIONS_VERSION, {"revisions": revisions})
         if manifest:
             manifest.write(self.manifest)
-        publish(self.path / "config.yml", to_yaml(config).encode())
+        publish(self._config, to_yaml(config).encode())
         write_document(self._history, HISTORY_VERSION, dataclasses.asdict(history))
+
+    def record_changes(self, changes: list[Change]) -> None:
+        write_document(self._changes, CHANGES_VERSION, {"changes": [change._asdict() for change in changes]})
+
+    def read_changes(self) -> list[Change]:
+        stored = read_document(self._changes, CHANGES_VERSION)["changes"] if self._has(self._changes) else []
+        return [Change(**change) for change in stored]
+
+    def read_settings(self) -> dict[str, Any]:
+        """Those of the latest launch. Empty if the folder has no config.yml."""
+        try:
+            settings = yaml.safe_load(self._config.read_bytes().decode(errors="replace")) or {}
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            raise DataError(f"Cannot read {self._config}: {error.strerror}.") from None
+        except yaml.YAMLError:
+            settings = None
+        if not isinstance(settings, dict):
+            raise DataError(f"{self._config} does not hold `key: value` lines.\nRestore it, or move it away.")
+        return settings
 
     def record_accounts(self, progress: Progress, accounts: list[Account]) -> None:
         steps = {"steps_done": progress.steps_done, "trained_counted_from_step": progress.trained.from_step}

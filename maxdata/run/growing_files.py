@@ -43,8 +43,16 @@ class GrowingFile:
             self._file.truncate(kept_bytes)
 
     def append(self, content: bytes) -> None:
+        """All of it or nothing, where the file can be cut back."""
+        written = 0
         with writing(self._path):
-            self._file.write(content)
+            try:
+                while written < len(content):  # A disk that fills up takes a part without an error.
+                    written += self._file.write(content[written:])
+            except OSError:
+                if written and self._is_plain:
+                    self._file.truncate(self._file.tell() - written)
+                raise
 
     def flush(self) -> None:
         if self._is_plain:

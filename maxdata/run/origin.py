@@ -1,9 +1,13 @@
-"""What a launch takes over from a checkpoint. `maxdata check` plans by the same rules, without a cluster."""
+"""What a launch takes over from a checkpoint."""
 
 import dataclasses
 
-from maxdata.config import Config, ModelConfig
-from maxdata.config.schema import DEFAULT_STEPS
+from typing import Any
+from maxdata.config import Config, ModelConfig, OptimizerConfig
+from maxdata.config.saved_runs import within_runs
+from maxdata.log import logger
+from maxdata.run.schedule import Curve, Schedule
+from maxdata.run.tokenizer_check import check_new_tokens, check_tokenizer
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.history import History
@@ -12,7 +16,7 @@ from maxdata.errors import ConfigError, DataError
 from maxdata.run.checkpoints.paths import find_checkpoint
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress, read_fitting, saved_model
-from maxdata.storage import Location
+from maxdata.storage import Location, locate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Origin:
 
     state: Location | None
     weights: Location | None
+    is_resume: bool
 
     @classmethod
     def find(cls, config: Config, resumed: Location | None) -> "Origin":
@@ -31,12 +36,33 @@ class Origin:
                 "overwritten.\nChoose another run_name, or switch checkpointing on to resume."
             )
         state = resumed or _given_checkpoint(config, "load_full_state_path")
-        return cls(state, None if state else _given_checkpoint(config, "load_parameters_path"))
+        return cls(state, None if state else _given_checkpoint(config, "load_parameters_path"), bool(resumed))
 
     @property
     def folder(self) -> RunFolder | None:
         """The run that is resumed, or branched from."""
         return RunFolder(self.state.parent.parent) if self.state else None
+
+    @property
+    def is_branch(self) -> bool:
+        return bool(self.state) and not self.is_resume
+
+    def settings(self) -> dict[str, Any]:
+        """Those with which the state was trained. Empty if they are not known."""
+        return (Progress.read(self.state).settings or self.folder.read_settings()) if self.state and self.folder else {}
+
+    def check_unchanged(self, config: Config) -> None:
+        """A run that has saved cannot start from another checkpoint. A moved one is the same."""
+        before = self.settings() if self.is_resume else {}
+        for key in ("load_parameters_path", "load_full_state_path") if self.state and self.is_resume else ():
+            given, frozen = getattr(config.checkpoint, key), Progress.read(self.state).frozen  # type: ignore[arg-type]
+            finds_frozen = frozen and frozen.checkpoint and not locate(frozen.checkpoint).exists()
+            if not given or finds_frozen or within_runs(given) == within_runs(before.get(key, "")):
+                continue
+            message = f"{key}={given} cannot take effect, because {config.run.directory} has a checkpoint of its own."
+            if before:
+                raise ConfigError(f"{message}\nUse a new run_name to start from there, or leave the key out to resume.")
+            logger.warning(message)
 
     def revisions(self) -> dict[str, str]:
         return self.folder.read_revisions() if self.folder else {}
@@ -45,6 +71,8 @@ class Origin:
         """The config gains what the run fixed at its first launch. `cache_scope` serves if it has none yet."""
         manifest = self.folder.read_manifest() if self.folder else None
         config = manifest.fill_in(config) if manifest else config
+        if self.weights and config.data.add_bos is None and not config.model.load_hf_model:
+            config = config.with_data(add_bos=_had_bos(self.weights))
         config = config.with_data(cache_scope=config.data.cache_scope or cache_scope)
         recorded = manifest.files() if manifest else []
         return config, open_corpus(config.data, "train", config.run.base_output_directory, revisions, None, recorded)
@@ -55,10 +83,11 @@ class Origin:
         config, least = config.with_vocab_size(cookbook.vocab_size()), cookbook.least_vocab_size()
         if self.state:
             config = config.with_model(new_token_ids=saved_model(Progress.read(self.state)).new_token_ids)
-            return config, read_fitting(self.state, config.model, True, least)
-        if self.weights:
-            _check_new_tokens(self.weights, cookbook)
+            return config, _with_schedule(read_fitting(self.state, config.model, True, least), config, self.settings())
         stored = saved_model(read_fitting(self.weights, config.model, False, least)) if self.weights else None
+        if self.weights and cookbook.known_ids():
+            check_tokenizer(self.weights, config, cookbook.tokenizer)
+            check_new_tokens(self.weights, cookbook)
         return with_new_token_ids(config, cookbook, stored), None
 
     def hold(self, corpus: Corpus | None, saved: Progress | None) -> tuple[Corpus | None, Manifest | None, list[int]]:
@@ -98,28 +127,26 @@ def plan_history(config: Config, corpus: Corpus | None, saved: Progress | None, 
     return history.with_weights(source_rows, corpus.weights(), config.data)
 
 
-def default_steps(config: Config) -> int:
-    """For a run with neither `steps` nor `num_epoch`."""
-    return max(config.optimizer.learning_rate_schedule_steps, 0) or DEFAULT_STEPS
+def _with_schedule(progress: Progress, config: Config, settings: dict[str, Any]) -> Progress:
+    """Checkpoints up to version 4 hold only the schedule's length. Its keys are in the run's config.yml."""
+    if isinstance(progress.schedule, Schedule):
+        return progress
+    saved = {key: settings[key] for key in OptimizerConfig.model_fields if settings.get(key, "auto") != "auto"}
+    try:
+        optimizer = OptimizerConfig.model_validate(config.optimizer.model_dump() | {"warmup_steps": None} | saved)
+    except ValueError:  # The file has been edited.
+        optimizer = config.optimizer
+    # A run that went past its schedule goes on at the final rate, unless it is extended once more.
+    steps = settings.get("steps") if progress.steps_done > progress.schedule else None
+    schedule = Schedule(Curve.of(optimizer, progress.schedule), steps if isinstance(steps, int) else progress.schedule)
+    return dataclasses.replace(progress, schedule=schedule)
 
 
-def check_branch(steps: int, saved: Progress) -> None:
-    if steps <= saved.steps_done:
-        raise ConfigError(
-            f"steps={steps} leaves a branch at step {saved.steps_done} nothing to do. "
-            "It counts from the parent's start."
-        )
-
-
-def _check_new_tokens(checkpoint: Location, cookbook: Cookbook) -> None:
-    """Their order gives them their ids."""
+def _had_bos(checkpoint: Location) -> bool | None:
+    """False if its run read text without BOS. Otherwise the default stands."""
     manifest = RunFolder(checkpoint.parent.parent).read_manifest()
-    for learnt in (source["settings"].get("new_tokens") for source in manifest.sources) if manifest else ():
-        if learnt and cookbook.known_ids():
-            tokenizer = cookbook.tokenizer
-            given = [*tokenizer.new_tokens] or [name for name in learnt if name in tokenizer.pipeline.new_tokens]
-            if given[: len(learnt)] != learnt:
-                raise ConfigError(f"The weights in {checkpoint} have learnt {learnt}. Start new_tokens with those.")
+    texts = [source["settings"] for source in manifest.sources if source["settings"]["tokenizer"]] if manifest else []
+    return False if texts and not any(settings["bos"] for settings in texts) else None
 
 
 def _given_checkpoint(config: Config, key: str) -> Location | None:

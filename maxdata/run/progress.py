@@ -10,9 +10,10 @@ from maxdata.data.history import History
 from maxdata.data.stream import Position
 from maxdata.errors import ConfigError
 from maxdata.log import logger
+from maxdata.run.schedule import Schedule
 from maxdata.storage import Location, read_document
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 
 # With another value of these, the weights still fit. Those of RoPE belong here too.
 _ARITHMETIC_KEYS = ("normalization_layer_epsilon", "normalize_embedding_logits", "sliding_window_size")
@@ -30,11 +31,12 @@ class Progress:
     data_position: dict[str, Any]
     data_digest: str  # Of the manifest; "synthetic" if there is none.
     history: History
-    schedule_steps: int
+    schedule: Schedule | int  # Up to version 4, only its length.
     model: dict[str, Any]
     eval_loss: float | None  # Of the latest evaluation.
     trained: Trained
     frozen: FrozenWeights | None = None  # With LoRA, where the arrays are only the adapters.
+    settings: dict[str, Any] | None = None  # As in config.yml. From version 5 on.
 
     @property
     def rows_done(self) -> int:
@@ -53,6 +55,8 @@ class Progress:
         if trained is None:  # Version 1.
             history, trained = {"phases": history}, {"rows": [], "tokens": [], "from_step": document["steps_done"]}
         parts: dict[str, Any] = {"history": History.from_lists(**history), "trained": Trained(**trained)}
+        length = document.pop("schedule_steps", None)
+        parts["schedule"] = Schedule.from_document(**document["schedule"]) if length is None else length
         return cls(**document | parts, frozen=frozen and FrozenWeights(**frozen))
 
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
-import uuid
+import functools
 from collections.abc import Collection
 from pathlib import Path
 
 import jax
 
-from maxdata.config import Config
+from maxdata.config import Config, saved_values
+from maxdata.run.changes import Change, find_changes
+from maxdata.run.copies import Copy
+from maxdata.run.length import count_steps, plan_length
+from maxdata.run.validation import Validated, validate_launch
 from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
 from maxdata.data.chat.row_length import with_fitted_rows
@@ -19,15 +23,15 @@ from maxdata.data.manifest import Manifest
 from maxdata.data.order.correction import with_successors
 from maxdata.data.stream import Position, Stream
 from maxdata.distributed import cluster
-from maxdata.errors import DataError
+from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.run.agreement import corpus_facts, require_same
 from maxdata.run.checkpoints.damage import check_records
-from maxdata.run.checkpoints.paths import COMMIT_FILE, newest_written
+from maxdata.run.checkpoints.paths import find_checkpoint
 from maxdata.run.folder import RunFolder
 from maxdata.run.origin import Origin, check_branch, default_steps, plan_history
 from maxdata.run.progress import Progress
-from maxdata.storage import Location
+from maxdata.storage import Location, locate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Start:
     steps: int
     state_checkpoint: Location | None
     weights_checkpoint: Location | None
+    changes: list[Change]  # Of all launches so far.
+    copies: dict[str, Copy]
 
     @property
     def position(self) -> Position | None:
@@ -48,16 +54,9 @@ class Start:
 
 def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collection[Location] = ()) -> Start:
     """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
-    resumed = _checkpoint_to_resume(config, folder, damaged)
-    origin = Origin.find(config, resumed)
-    if checkpoint := origin.state or origin.weights:
-        require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
-        check_records(checkpoint)
-    config, corpus, revisions = _open_data(config, origin)
-    config, saved = origin.read(config, corpus)
-    corpus, manifest, moved = origin.hold(corpus, saved)
-    history = plan_history(config, corpus, saved, devices)
-
+    launch = validate_launch(config, damaged, lambda _: devices, fits_rows=True)
+    config, origin, saved, history = launch.config, launch.origin, launch.saved, launch.history
+    corpus, manifest = launch.corpus, launch.manifest
     step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
     known_sources = len(position.get("source_rows", ()))
     data_digest = manifest.digest() if manifest else "synthetic"
@@ -65,57 +64,76 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
         corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
         position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
     if cluster.client() is not None:
-        _compare_data(config, corpus, revisions, history)
-
-    if jax.process_index() == 0 and not resumed:
-        folder.start_afresh(origin.folder, known_sources)
-    elif jax.process_index() == 0 and corpus:
-        folder.clear_ledgers(range(known_sources, len(corpus.sources)))
+        _compare_data(config, corpus, launch.revisions, history)
+    if jax.process_index() == 0:
+        _prepare_folder(folder, launch, known_sources)
     cluster.meet("a ready run folder")
     if corpus and manifest and position:
-        corpus = with_successors(corpus, Position.from_state(position), _turns())
+        corpus = _checked_at(Position.from_state(position), corpus, launch.moved_sources)
         manifest = manifest.with_successors(corpus)
-        with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
-            stream.check(Position.from_state(position))
-            for files, source in zip(corpus.sources, stream.sources, strict=True):
-                if files.successor_row is not None:  # A fault shows before the manifest has the successor.
-                    source.reach(files.successor_row + 1)
-            for index in moved:  # Other files with the same names and sizes must not take a source's place.
-                if not corpus.sources[index].began_with_older_reading:  # Then its blocks have just been compared.
-                    stream.read(stream.sources[index].locate(0, min(1, position["source_rows"][index])), 1)
-    steps = _run_length(config, corpus, history)
-    schedule_steps = _schedule_length(config, saved, steps)
-    if saved and not resumed:
-        check_branch(steps, saved)
-    if resumed and config.checkpoint.load_full_state_path:
-        logger.warning(
-            "load_full_state_path is not used, because the run has a checkpoint. To rewind, use a new run_name."
-        )
+
+    @functools.cache
+    def data_lasts(most: int | None) -> int | None:
+        if not corpus or not corpus.config.num_epoch:
+            return None
+        with contextlib.closing(Stream(corpus, _turns(), writes_ledger=jax.process_index() == 0)) as stream:
+            return count_steps(corpus, history, stream, most)
+
+    config, steps, schedule = plan_length(config, history, saved, origin.is_branch, data_lasts)
+    require_same("their schedule", {"the schedule": schedule}, "Put data_cache_dir on a disk that they share.")
     if saved:
-        logger.info(f"{'Resuming' if resumed else 'Branching'} from {origin.state}, at step {step}.")
+        logger.info(f"{'Resuming' if origin.is_resume else 'Branching'} from {origin.state}, at step {step}.")
         _report_batch(saved.history.phase_of(step), history.phase_of(step), devices)
+    changes = tell_changes(origin, config, step)
     if corpus:
         _report_mixture(corpus, history, saved.rows_done if saved else 0)
-    model, eval_loss = config.model.model_dump(mode="json"), saved.eval_loss if saved and resumed else None
-    trained = saved.trained if saved else Trained([], [])
+    eval_loss, trained = saved and origin.is_resume and saved.eval_loss, saved.trained if saved else Trained([], [])
+    model, frozen = config.model.model_dump(mode="json"), saved.frozen if saved else None
     progress = Progress(
-        step, position, data_digest, history, schedule_steps, model, eval_loss, trained, saved.frozen if saved else None
+        step, position, data_digest, history, schedule, model, eval_loss or None, trained, frozen, saved_values(config)
     )
-    return Start(config, corpus, manifest, revisions, progress, steps, origin.state, origin.weights)
+    return Start(
+        config, corpus, manifest, launch.revisions, progress, steps, origin.state, origin.weights, changes, launch.copies
+    )
 
 
-def _open_data(config: Config, origin: Origin) -> tuple[Config, Corpus | None, dict[str, str]]:
-    """Host 0 pins the hub datasets, since a branch may move while the hosts start."""
-    if config.data.dataset_type == "synthetic":
-        return config, None, {}
-    revisions = origin.revisions()
-    if jax.process_index() == 0:
-        evaluated = config.data.eval_sources if config.evaluation.eval_interval > 0 else ()
-        for source in (*sources_in_use(config.data), *evaluated):
-            hub.pin(source.files, revisions)
-    revisions, cache_scope = cluster.from_host_0("the hub's revisions", (revisions, uuid.uuid4().hex))
-    config, corpus = origin.open_data(config, revisions, cache_scope)
-    return *with_fitted_rows(config, corpus, revisions, _turns()), revisions
+def tell_changes(origin: Origin, config: Config, step: int) -> list[Change]:
+    """Prints this launch's. Gives all that the run's records are to hold."""
+    changes = find_changes(origin.settings(), config, step, origin.is_branch)
+    for change in changes:
+        logger.warning(str(change))
+    if not (origin.is_resume and origin.folder and origin.state):
+        return changes
+    # Those of a launch that saved nothing are undone, or found again. Only a checkpoint's own settings can tell which.
+    stop = step if Progress.read(origin.state).settings else step + 1
+    return [change for change in origin.folder.read_changes() if change.step < stop] + changes
+
+
+def _prepare_folder(folder: RunFolder, launch: Validated, known_sources: int) -> None:
+    origin, given = launch.origin, launch.config.checkpoint.load_parameters_path
+    if not origin.is_resume:
+        folder.record_origin(origin.state or origin.weights)
+        return folder.start_afresh(origin.folder, known_sources)
+    if launch.corpus:
+        folder.clear_ledgers(range(known_sources, len(launch.corpus.sources)))
+    frozen = launch.saved and launch.saved.frozen
+    if given and frozen and frozen.checkpoint and not locate(frozen.checkpoint).exists():  # They have moved.
+        with contextlib.suppress(ConfigError):
+            folder.record_origin(find_checkpoint("load_parameters_path", given))
+
+
+def _checked_at(position: Position, corpus: Corpus, moved_sources: list[int]) -> Corpus:
+    """With the successors of sources whose tokens have changed. Raises if the position is not on its stream."""
+    corpus = with_successors(corpus, position, _turns())
+    with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+        stream.check(position)
+        for files, source in zip(corpus.sources, stream.sources, strict=True):
+            if files.successor_row is not None:  # A fault shows before the manifest has the successor.
+                source.reach(files.successor_row + 1)
+        for index in moved_sources:  # Other files with the same names and sizes must not take a source's place.
+            if not corpus.sources[index].began_with_older_reading:  # Then its blocks have just been compared.
+                stream.read(stream.sources[index].locate(0, min(1, position.source_rows[index])), 1)
+    return corpus
 
 
 def _turns() -> Turns:
@@ -128,47 +146,6 @@ def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, st
         facts |= corpus_facts(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpus))
     facts |= {"vocab_size": config.model.vocab_size, "the history of batches and weights": history}
     require_same("their data", facts, "Give all of them the same files and tokenizer.")
-
-
-def _checkpoint_to_resume(config: Config, folder: RunFolder, damaged: Collection[Location]) -> Location | None:
-    newest = newest_written(folder.checkpoints, damaged)
-    facts = {"the newest checkpoint": newest.name} if newest else {}
-    require_same("their run folder", facts, "Put base_output_directory on a disk that they share.")
-
-    def may_be_an_unfinished_first_save(checkpoint: Location) -> bool:
-        is_early = int(checkpoint.name) <= config.checkpoint.checkpoint_period
-        return is_early and not isinstance(checkpoint, Path) and not (checkpoint / COMMIT_FILE).exists()
-
-    if not newest and not all(map(may_be_an_unfinished_first_save, damaged)):
-        raise DataError(
-            f"Every checkpoint in {folder.checkpoints} is damaged.\n"
-            "Restore one from a copy, or move them away to start again from step 0."
-        )
-    return newest
-
-
-def _run_length(config: Config, corpus: Corpus | None, history: History) -> int:
-    if config.run.steps is not None:
-        return config.run.steps
-    if corpus and corpus.config.num_epoch:
-        logger.info("Counting rows, so that the schedule has a length. Set steps to start at once.")
-        with contextlib.closing(Stream(corpus, _turns(), writes_ledger=jax.process_index() == 0)) as stream:
-            return history.steps_for(stream.count_rows())
-    return default_steps(config)
-
-
-def _schedule_length(config: Config, saved: Progress | None, steps: int) -> int:
-    given = config.optimizer.learning_rate_schedule_steps
-    if 0 < given < steps:
-        logger.warning(f"learning_rate_schedule_steps={given} is less than steps={steps}: the rate is 0 from there on.")
-    if given > 0 or not saved:
-        return given if given > 0 else steps
-    if steps != saved.schedule_steps:
-        logger.warning(
-            f"The run keeps its first learning-rate schedule of {saved.schedule_steps} steps, and holds the final "
-            "rate after it. Set learning_rate_schedule_steps to change that."
-        )
-    return saved.schedule_steps
 
 
 def _report_batch(before: Phase, now: Phase, devices: int) -> None:

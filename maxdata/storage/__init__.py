@@ -14,6 +14,7 @@ from maxdata.storage.files import (
     publish,
     remove_tree,
     stamp_of,
+    sync_tree,
     writing,
 )
 from maxdata.storage.remote import Entry, RemotePath, glob_matcher, read_ranges
@@ -39,6 +40,7 @@ __all__ = [
     "read_ranges",
     "remove_tree",
     "stamp_of",
+    "sync_tree",
     "without_version",
     "write_document",
     "writing",

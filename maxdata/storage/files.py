@@ -98,14 +98,34 @@ def copy_tree(origin: Location, target: Location) -> None:
 
 @contextlib.contextmanager
 def writing(path: Location) -> Iterator[None]:
-    """Tells a full or read-only disk as a mistake that names the place."""
+    """Tells a failure to write as a mistake that names the place."""
     try:
         yield
     except OSError as error:
+        remedy = "Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
         raise DataError(
             f"Cannot write {path}: {error.strerror or error}.\n"
-            "Make room there, or point base_output_directory and data_cache_dir at writable folders."
+            f"{remedy}, or point base_output_directory and data_cache_dir at writable folders."
         ) from None
+
+
+def sync_tree(folder: Location) -> None:
+    """After this, the folder and its contents outlast a crash of the machine. An upload does so by itself."""
+    if isinstance(folder, Path):
+        for path in [*folder.rglob("*"), folder, *folder.absolute().parents[:3]]:
+            _sync(path)
+
+
+def _sync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Some mounts cannot sync a folder, and a parent may be closed to us.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES):
+            raise
 
 
 def publish(
@@ -138,6 +158,8 @@ def _publish_once(path: Path, content: bytes, durable: bool, overwrite: bool, re
                 os.link(partial, path)
         if overwrite or not path.exists():
             partial.replace(path)
+        if durable:
+            _sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -23,7 +23,7 @@ class Feed:
 
     def __init__(self, config: Config, mesh: Mesh, start: Start) -> None:
         self._config, self._mesh, self._corpus = config, mesh, start.corpus
-        self._history, self._schedule_steps = start.progress.history, start.progress.schedule_steps
+        self._history, self._schedule = start.progress.history, start.progress.schedule
         self._mixture = StagedMixture(self._history.stages) if start.corpus else None
         self._open(start.progress.steps_done, start.position)
 
@@ -42,7 +42,7 @@ class Feed:
 
     def train_step(self, programs: Programs) -> Callable[..., Any]:
         if not self._step:
-            step = programs.train_step(self.layout, self._schedule_steps)
+            step = programs.train_step(self.layout, self._schedule)
             batch = abstract_batch(self.layout, self._config.max_target_length)
             self._step = cluster.starting_together(step, programs.abstract_state, batch)
         return self._step

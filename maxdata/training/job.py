@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 from jax.sharding import Mesh
@@ -15,9 +15,13 @@ from maxdata.data.stream import Position
 from maxdata.distributed import cluster
 from maxdata.distributed.layout import BatchLayout
 from maxdata.distributed.mesh import joined_mesh
-from maxdata.distributed.preemption import Preemption, take_over_sigterm, watching_for_preemption
+from maxdata.distributed.preemption import Preemption, take_over_signals, watching_for_preemption
 from maxdata.distributed.watchdog import Watchdog
-from maxdata.errors import DataError, Preempted
+from maxdata.errors import ConfigError, DataError, MaxdataError, Preempted
+from maxdata.run.copies import store_copies
+from maxdata.run.evaluations import LOSS, Evaluation, best_saved, comparable_evaluations
+from maxdata.run.growing_files import records_from_the_end
+from maxdata.run.validation import check_place, falling_back
 from maxdata.log import logger
 from maxdata.run.agreement import config_facts, require_same
 from maxdata.run.checkpoints.damage import Damaged, set_aside
@@ -26,7 +30,7 @@ from maxdata.run.folder import RunFolder
 from maxdata.run.lock import locked
 from maxdata.run.progress import Progress, saved_model
 from maxdata.run.start import Start, plan_start
-from maxdata.run.store_check import check_store
+from maxdata.run.store_check import check_store, try_committing
 from maxdata.storage import Location
 from maxdata.training.by_source import token_lengths
 from maxdata.training.evaluation import Evaluator, eval_corpus, eval_layout, has_reached_target
@@ -41,57 +45,96 @@ from maxdata.training.step import Programs
 from maxdata.training.wandb_sink import check_wandb
 
 
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|bad_alloc", re.IGNORECASE)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Launch:
     mesh: Mesh
     folder: RunFolder
     preemption: Preemption
     confirm_lock: Callable[[], None]
+    can_rename: bool
     damaged: list[Location]  # The checkpoints that were passed over.
 
 
 def train(config: Config) -> None:
-    take_over_sigterm()
+    take_over_signals()
     check_wandb(config.observing)
     folder = RunFolder(config.run.directory)
     with (
         contextlib.closing(Watchdog(config.faults)) as watchdog,
         joined_mesh(config) as mesh,
         watching_for_preemption() as preemption,
+        _telling_a_lack_of_memory(),
     ):
         require_same("their config", config_facts(config), "Start all of them with the same config and keys.")
         watchdog.start()
         check_store(config)
+        if jax.process_index() == 0:
+            check_place(config)
         with locked(folder.path) as confirm_lock:
-            launch = _Launch(mesh, folder, preemption, confirm_lock, damaged=[])
-            while True:
-                try:
-                    return _run(plan_start(config, folder, mesh.size, launch.damaged), launch)
-                except Damaged as damage:
-                    if damage.checkpoint != newest_written(folder.checkpoints, launch.damaged):
-                        raise  # It was asked for by name.
-                    logger.warning(f"{str(damage).splitlines()[0]}\nFalling back to the checkpoint before it.")
-                    launch.damaged.append(damage.checkpoint)
+            can_rename = config.checkpoint.enable_checkpointing and try_committing(folder.path)
+
+            def attempt(damaged: list[Location]) -> None:
+                launch = _Launch(mesh, folder, preemption, confirm_lock, can_rename, damaged)
+                _run(plan_start(config, folder, mesh.size, damaged), launch)
+
+            falling_back(folder, attempt)
+
+
+@contextlib.contextmanager
+def _telling_a_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:  # JAX raises either of the last two.
+        if isinstance(error, MaxdataError) or not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+            raise
+        raise ConfigError(
+            f"The job does not fit the memory: {' '.join(str(error).split())[:300] or 'an allocation failed'}\n"
+            "Lower per_device_batch_size and raise gradient_accumulation_steps, set remat_policy=full, or use more "
+            "devices. `maxdata compile` shows what a step needs."
+        ) from None
 
 
 def _run(start: Start, launch: _Launch) -> None:
     config, progress = start.config, start.progress
-    if progress.steps_done >= start.steps or has_reached_target(progress.eval_loss, config.evaluation):
+    is_evaluated = cluster.from_host_0("the last evaluation", jax.process_index() == 0 and _is_evaluated(start, launch))
+    is_done = progress.steps_done >= start.steps and is_evaluated
+    if is_done or has_reached_target(progress.eval_loss, config.evaluation):
         if start.state_checkpoint:  # The run is only done if its last checkpoint is whole.
             _load_or_create_state(start, Programs(config.model, config.optimizer, launch.mesh), launch.mesh)
-        if progress.steps_done >= start.steps:
-            logger.info(f"The run has done {progress.steps_done} steps already. A larger steps extends it.")
+        if is_done:
+            way = "A larger steps" if not config.optimizer.cooldown_steps else "A larger steps with cooldown_steps=none"
+            logger.info(f"The run has done {progress.steps_done} steps already. {way} extends it.")
         return
     with contextlib.ExitStack() as resources:
-        loop = _assemble(start, launch, resources)
+        loop = _assemble(start, launch, resources, is_evaluated)
         resources.callback(cluster.waiting_for, "the last save and records", is_setup=True)
         try:
             loop.run(start.steps)
         except (Preempted, DataError):
             with contextlib.suppress(DataError):  # The fault that ends the run matters more.
-                _account(start.corpus, loop.progress, launch.folder)
+                _account(start.corpus, loop.counted, launch.folder)
             raise
-    _account(start.corpus, loop.progress, launch.folder)
+    _account(start.corpus, loop.counted, launch.folder)
+
+
+def _is_evaluated(start: Start, launch: _Launch) -> bool:
+    """Whether the latest step needs no evaluation. A job may have been killed between its last save and that."""
+    last_step = start.progress.steps_done - 1
+    if start.config.evaluation.eval_interval <= 0 or last_step < 0:
+        return True
+    records = (record for record, _ in records_from_the_end(launch.folder.metrics) if record["step"] <= last_step)
+    return LOSS in next(records, {})
+
+
+def _best_so_far(start: Start, folder: RunFolder) -> Evaluation | None:
+    if not start.config.checkpoint.keep_best_checkpoint:
+        return None
+    best = best_saved(folder, comparable_evaluations(folder, start.changes)) if jax.process_index() == 0 else None
+    shared = cluster.from_host_0("the best checkpoint", best)
+    return Evaluation(*shared) if shared else None
 
 
 def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> None:
@@ -104,7 +147,7 @@ def _account(corpus: Corpus | None, progress: Progress, folder: RunFolder) -> No
         folder.record_accounts(progress, accounts)
 
 
-def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) -> Loop:
+def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack, is_evaluated: bool) -> Loop:
     config, progress, mesh, folder = start.config, start.progress, launch.mesh, launch.folder
     feed = Feed(config, mesh, start)
     resources.callback(feed.close)
@@ -137,18 +180,21 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack) ->
     if config.checkpoint.enable_checkpointing:
         from maxdata.run.checkpoints.saving import Checkpoints  # Orbax is slow to import.
 
-        checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, launch.confirm_lock)
+        checkpoints = Checkpoints(config, launch.confirm_lock, launch.can_rename)
         resources.callback(checkpoints.close)
     sinks = []
     if jax.process_index() == 0:  # Only now, so that a launch that is refused leaves the run's records alone.
         folder.record_launch(config, progress.history, start.manifest, start.revisions)
+        folder.record_changes(start.changes)
+        store_copies(folder.path, start.copies)
         sinks = open_sinks(config, folder, range(progress.steps_done, start.steps))
     for sink in sinks:
         resources.callback(sink.close)
         cluster.before_forced_exit(sink.flush)
     recorder = Recorder(config, mesh, folder, sinks, progress, start.corpus.names() if start.corpus else [])
     resources.callback(recorder.close)
-    return Loop(state, progress, feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
+    parts = (feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
+    return Loop(state, progress, *parts, is_evaluated, _best_so_far(start, folder))
 
 
 def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:

@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from maxdata.config import CheckpointConfig
 from maxdata.distributed import cluster
 from maxdata.distributed.preemption import Preemption
 from maxdata.errors import DataError, Preempted
 from maxdata.log import logger
+from maxdata.run.evaluations import LOSS, Evaluation
 from maxdata.run.progress import Progress
 from maxdata.training.evaluation import Evaluator, has_reached_target
 from maxdata.training.feed import Feed
 from maxdata.training.metrics import Recorder
 from maxdata.training.optimizer import TrainState
+from maxdata.training.save_clock import SaveClock
 from maxdata.training.step import Programs
 
 if TYPE_CHECKING:
@@ -35,7 +37,15 @@ class Loop:
     checkpoints: "Checkpoints | None"
     checkpoint_config: CheckpointConfig
     preemption: Preemption
-    has_unsaved_steps: bool = False
+    is_evaluated: bool  # The latest step has its evaluation.
+    best: Evaluation | None  # With keep_best_checkpoint: the best that has a checkpoint.
+
+    def __post_init__(self) -> None:
+        self.counted = self.progress  # The latest in which the trained rows are counted up to the data's position.
+        self._has_unsaved_steps = False
+        self._latest_batch: Any = None
+        minutes = self.checkpoint_config.checkpoint_period_minutes
+        self._clock = SaveClock(minutes if self.checkpoints else 0, self.progress.steps_done)
 
     def run(self, steps: int) -> None:
         first_step = self.progress.steps_done
@@ -51,18 +61,24 @@ class Loop:
                 logger.warning(f"The data ended after {step} of {steps} steps.")
                 break
             cluster.waiting_for(f"step {step}")
-            self.state, metrics = self.feed.train_step(self.programs)(self.state, batch)
-            self._count_step()
+            train_step = self.feed.train_step(self.programs)
+            self.state, metrics = train_step(self.state, batch)
+            self._count_step(train_step, batch)
             self.recorder.submit(step, metrics, data_wait_seconds, self.feed.layout.rows, self.feed.row_sources(step))
-            if self._evaluate_if_due(step):
+            self._delete_older(self.recorder.sound_step)
+            if self.evaluator and self.evaluator.is_due(step) and self._evaluate():
                 break
             self._save_if_due(step)
             if self.preemption.is_due():
                 self._save()
+                self._try_last_checkpoint()
                 raise Preempted(f"Stopped on request after step {step}.")
+        if self.progress.steps_done and not self.is_evaluated:
+            self._evaluate()
         self._drain()
         if self.checkpoint_config.save_checkpoint_on_completion:
             self._save()
+        self._try_last_checkpoint()
 
     @contextlib.contextmanager
     def _saving_on_bad_data(self) -> Iterator[None]:
@@ -78,24 +94,28 @@ class Loop:
             self._save()
             raise
 
-    def _count_step(self) -> None:
+    def _count_step(self, train_step: Any, batch: Any) -> None:
         position = self.feed.state()
         self.progress = dataclasses.replace(
             self.progress, steps_done=self.progress.steps_done + 1, data_position=position
         )
-        self.has_unsaved_steps = True
+        self._has_unsaved_steps, self.is_evaluated, self._latest_batch = True, False, (train_step, batch)
         self.preemption.is_due()  # From here on, a signal finds something to save.
 
-    def _evaluate_if_due(self, step: int) -> bool:
+    def _evaluate(self) -> bool:
         """True if the target loss is reached."""
-        if not self.evaluator or not self.evaluator.is_due(step):
+        if not self.evaluator:
             return False
+        step = self.progress.steps_done - 1
         self.recorder.drain()
         cluster.waiting_for(f"the evaluation after step {step}")
         with self._saving_on_bad_data(), cluster.before_each_call(self._save_if_preempted):
             metrics = self.evaluator(self.state.parameters)
         self.recorder.write(step, metrics)
-        self.progress = dataclasses.replace(self.progress, eval_loss=metrics["eval/avg_loss"])
+        self.progress, self.is_evaluated = dataclasses.replace(self.progress, eval_loss=metrics[LOSS]), True
+        if self.checkpoint_config.keep_best_checkpoint and metrics[LOSS] < (self.best.loss if self.best else float("inf")):
+            self._save()
+            self.best = Evaluation(metrics[LOSS], step)
         return has_reached_target(self.progress.eval_loss, self.evaluator.config)
 
     def _save_if_preempted(self) -> None:
@@ -107,17 +127,33 @@ class Loop:
         config = self.checkpoint_config
         if self.checkpoints:
             self.checkpoints.check()
-            if step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start:
+            is_periodic = step % config.checkpoint_period == 0 if step else config.save_checkpoint_on_start
+            if is_periodic or self._clock.is_due(step):
                 self._save()
 
     def _drain(self) -> None:
         self.recorder.drain()  # Raises if the step was not finite.
-        self.progress = dataclasses.replace(self.progress, trained=self.recorder.trained)
+        self.counted = self.progress = dataclasses.replace(self.progress, trained=self.recorder.trained)
+        self._delete_older(self.recorder.sound_step)
 
     def _save(self) -> None:
         self._drain()
-        if self.checkpoints and self.has_unsaved_steps:
+        if self.checkpoints and self._has_unsaved_steps:
             cluster.waiting_for(f"the save of step {self.progress.steps_done - 1}", is_setup=True)
             self.recorder.flush()
             self.checkpoints.save(self.state.stored(), self.progress)
-            self.has_unsaved_steps = False
+            self._has_unsaved_steps = False
+            self._clock.restart()
+
+    def _delete_older(self, sound_step: int) -> None:
+        if self.checkpoints:
+            self.checkpoints.delete_older(sound_step, self.best.step if self.best else None)
+
+    def _try_last_checkpoint(self) -> None:
+        """No step follows to show that it is usable, so one is taken on the last batch and thrown away with the state."""
+        if self.checkpoints and self.checkpoints.awaits_trial and not self._has_unsaved_steps:
+            train_step, batch = self._latest_batch
+            if self.recorder.is_sound(train_step(self.state, batch)[1]):
+                self._delete_older(self.progress.steps_done)
+            else:
+                logger.warning("The last checkpoint's loss has blown up, so the older ones are kept.")

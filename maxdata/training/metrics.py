@@ -57,6 +57,8 @@ class Recorder:
         self._tokens_per_device = length / mesh.size  # For each row of the batch, with padding, as in MaxText.
         self._sinks, self._flops_per_token = sinks, training_flops_per_token(config.model, length)
         self.trained = progress.trained  # Up to the last step recorded.
+        self.sound_step = -1  # The latest that had a sound loss, which shows that the state before it is usable.
+        self._most_loss = 2 * math.log(config.model.vocab_size or 1) + 1  # Far worse than guessing.
         self._pending: _Pending | None = None
         self._clock: float | None = None
         self._devices = mesh.local_devices
@@ -79,6 +81,10 @@ class Recorder:
         """Waits for the last step. If this returns, its loss and weights are finite."""
         self._record_pending()
         self._clock = None
+
+    def is_sound(self, metrics: dict[str, Any]) -> bool:
+        loss, norm = jax.device_get([metrics["learning/lm_loss"], metrics["learning/raw_grad_norm"]])
+        return bool(loss < self._most_loss and math.isfinite(norm))
 
     def write(self, step: int, metrics: dict[str, Any]) -> None:
         for sink in self._sinks:
@@ -103,9 +109,10 @@ class Recorder:
             if not math.isfinite(metrics[name]):
                 raise MaxdataError(
                     f"{name} is {metrics[name]} at step {pending.step}, so the run stops. No checkpoint holds that "
-                    "step.\nLower learning_rate, or look at the rows: "
-                    f"{inspect_command(self._folder.path, pending.step)}"
+                    "step.\nLower learning_rate, branch from an earlier checkpoint with load_full_state_path, or look "
+                    f"at the rows: {inspect_command(self._folder.path, pending.step)}"
                 )
+        self.sound_step = pending.step if self.is_sound(metrics) else self.sound_step
         rows = {name: metrics.pop(name) for name in ("row_targets", "row_loss", "row_bytes")}
         self.trained = self.trained.plus(pending.row_sources, rows["row_targets"])
         if not self._sinks:

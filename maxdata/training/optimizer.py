@@ -1,4 +1,4 @@
-"""AdamW with clipping, and its learning-rate schedule."""
+"""AdamW with clipping."""
 
 import dataclasses
 import re
@@ -12,6 +12,7 @@ import optax
 from maxdata.config import OptimizerConfig
 from maxdata.model.decoder import Parameters
 from maxdata.model.lora import Weights
+from maxdata.run.schedule import Schedule
 
 
 @jax.tree_util.register_dataclass
@@ -38,22 +39,6 @@ def initial_state(params: Weights, config: OptimizerConfig, frozen: Weights | No
     return TrainState(jnp.zeros((), jnp.int32), params, mu, nu, frozen or {})
 
 
-def learning_rate(step: jax.Array, config: OptimizerConfig, schedule_steps: int) -> jax.Array:
-    """MaxText's schedule: it reaches the final rate at its last step."""
-    peak = config.learning_rate
-    final = peak * config.learning_rate_final_fraction
-    warmup_steps = int(schedule_steps * config.warmup_steps_fraction)
-    decay_start = warmup_steps
-    if config.lr_schedule_type == "wsd":
-        decay_start = schedule_steps - int(schedule_steps * config.wsd_decay_steps_fraction)
-    decayed = jnp.clip((step - decay_start) / max(schedule_steps - 1 - decay_start, 1), 0, 1)
-    if config.lr_schedule_type == "cosine" or config.wsd_decay_style == "cosine":
-        decayed = (1 - jnp.cos(jnp.pi * decayed)) / 2
-    rate = jnp.where(step < warmup_steps, peak * step / max(warmup_steps, 1), peak + (final - peak) * decayed)
-    # Past a length that the user set, the rate is 0 as in MaxText. Past a run's first length, it stays as it was.
-    return jnp.where(step < schedule_steps, rate, 0) if config.learning_rate_schedule_steps > 0 else rate
-
-
 def weight_names(params: Weights) -> Weights:
     return dict(jax.tree.map_with_path(lambda path, _: "/".join(entry.key for entry in path), params))
 
@@ -69,7 +54,7 @@ def round_stochastically(exact: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def apply_gradients(
-    state: TrainState, gradients: Weights, config: OptimizerConfig, schedule_steps: int, seed: int = 0
+    state: TrainState, gradients: Weights, config: OptimizerConfig, schedule: Schedule, seed: int = 0
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """`gradients` are float32, and so is the arithmetic, whatever the stored types."""
     raw_norm = optax.tree.norm(gradients)
@@ -78,7 +63,7 @@ def apply_gradients(
     adam = optax.scale_by_adam(config.adam_b1, config.adam_b2, config.adam_eps, config.adam_eps_root)
     moments = optax.ScaleByAdamState(state.step, optax.tree.cast(state.mu, jnp.float32), state.nu)
     directions, moments = adam.update(optax.tree.scale(clipping, gradients), moments)
-    rate = learning_rate(state.step, config, schedule_steps)
+    rate = jnp.asarray(schedule.rate(state.step, jnp), jnp.float32)
 
     def update(name: str, weight: jax.Array, direction: jax.Array) -> jax.Array:
         decay = 0 if any(re.search(pattern, name) for pattern in config.adamw_mask) else config.adam_weight_decay

@@ -1,6 +1,7 @@
 """Where metrics go: the log, metrics.jsonl, TensorBoard, Weights & Biases and a progress bar."""
 
 import abc
+import contextlib
 import json
 import socket
 import struct
@@ -142,4 +143,5 @@ class ProgressBar(Sink):
             self._bar.update(self._task, completed=step + 1, description=f"loss {metrics['learning/loss']:.3f}")
 
     def close(self) -> None:
-        self._bar.stop()
+        with contextlib.suppress(OSError):  # The terminal may have been closed.
+            self._bar.stop()

@@ -21,6 +21,7 @@ from maxdata.model.decoder import Parameters, abstract_parameters, decoder_with,
 from maxdata.model.lora import Weights, initial_adapters, with_new_tokens
 from maxdata.model.loss import TokenLosses, summed_loss
 from maxdata.model.sharding import on_each_replica
+from maxdata.run.schedule import Schedule
 from maxdata.training.optimizer import TrainState, apply_gradients, initial_state
 
 Batch = dict[str, jax.Array]
@@ -57,13 +58,14 @@ class Programs:
         adapters = given.adapters or initial_adapters(self._model)
         return initial_state(adapters or weights, self._optimizer, weights if adapters else {})
 
-    def train_step(self, layout: BatchLayout, schedule_steps: int) -> Any:
-        """(state, batch) to (state, metrics). The state's buffers are donated."""
+    def train_step(self, layout: BatchLayout, schedule: Schedule | int) -> Any:
+        """(state, batch) to (state, metrics). The state's buffers are donated. A number is a new schedule's length."""
+        planned = schedule if isinstance(schedule, Schedule) else Schedule.of(self._optimizer, schedule)
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
             gradients, metrics = self.gradients(state, batch, layout)
             seed = self._model.init_weights_seed
-            state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, schedule_steps, seed)
+            state, optimizer_metrics = apply_gradients(state, gradients, self._optimizer, planned, seed)
             metrics["data/batch_digest"] = jnp.stack(digest_lanes(batch))
             return state, metrics | optimizer_metrics | self._row_sizes(batch)
 

@@ -35,7 +35,7 @@ def find_model(config: Config, place: WeightsPlace, checkpoint: int | None, firs
     # The run's devices are not this machine's.
     runtime = RuntimeConfig(hardware="cpu" if config.hardware == "cpu" else "auto", skip_jax_distributed_system=True)  # type: ignore[call-arg]
     config = dataclasses.replace(config.with_model(attention="autoselected"), mesh=MeshConfig(), runtime=runtime)  # type: ignore[call-arg]
-    model = TrainedModel.find(config, place, checkpoint)
+    model = TrainedModel.find(config, place._replace(is_named=False), None if checkpoint is None else (checkpoint,))
     if is_own and model.progress and model.progress.steps_done > first_step:
         logger.warning(f"{model.checkpoint} has trained on step {first_step}, so its losses may be lower.")
     return model

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 
+import jax
+import optax
 from jax.sharding import Mesh
 
 from maxdata.config import Config
@@ -15,7 +17,10 @@ from maxdata.data.tokenizers import Tokenizer, adds_bos, load_tokenizer
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
-from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.checkpoints.choice import Choice, choose_checkpoints
+from maxdata.run.tokenizer_check import check_tokenizer
+from maxdata.distributed import cluster
+from maxdata.model.lora import Weights
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress, lora_keys, read_fitting
 from maxdata.storage import Location
@@ -27,41 +32,52 @@ class TrainedModel:
     config: Config  # With its vocab_size.
     checkpoint: Location | None
     progress: Progress | None
+    averaged: tuple[Location, ...] = ()  # If there are several. `checkpoint` is the last of them.
 
     @classmethod
-    def find(cls, config: Config, place: WeightsPlace, step: int | None) -> "TrainedModel":
+    def find(cls, config: Config, place: WeightsPlace, step: Choice) -> "TrainedModel":
         if not place.path:
-            if not config.model.load_hf_model or step is not None:
+            if not config.model.load_hf_model or step is not None or place.is_named:
+                before_training = " For the model before any training, set run_name=none." * place.is_named
                 raise ConfigError(
                     f"There is no checkpoint in {config.run.directory}.\n"
-                    "Give the run_name and base_output_directory of a run that has saved one, or load_hf_model."
+                    "Give the run_name and base_output_directory of a run that has saved one"
+                    + (f".{before_training}" if config.model.load_hf_model else ", or load_hf_model.")
                 )
-            if place.is_named:
-                logger.warning(f"{config.run.directory} has no checkpoint, so this is the model before any training.")
             return cls(config.with_model(lora_rank=0).with_vocab_size(Cookbook(config.data).vocab_size()), None, None)
-        checkpoint = find_checkpoint("load_parameters_path", place.path)
-        if step is not None:
-            saved = sorted(int(other.name) for other in checkpoint.parent.iterdir() if other.name.isdecimal())
-            if step not in saved:
-                raise ConfigError(
-                    f"There is no checkpoint {step}: {checkpoint.parent} has only {', '.join(map(str, saved[-20:]))}."
-                )
-            checkpoint = find_checkpoint("--step", str(checkpoint.parent / str(step)))
+        *others, checkpoint = choose_checkpoints(place.path, step)
         manifest = RunFolder(checkpoint.parent.parent).read_manifest()
         config = manifest.fill_in(config).with_data(cache_scope="") if manifest else config
         cookbook, keys = Cookbook(config.data), lora_keys(Progress.read(checkpoint))
         config = config.with_vocab_size(cookbook.vocab_size())
         config = config.with_model(**({"new_token_ids": keys["new_token_ids"]} if config.model.lora_rank else keys))
-        return cls(config, checkpoint, read_fitting(checkpoint, config.model, True, cookbook.least_vocab_size()))
+        progress = read_fitting(checkpoint, config.model, True, cookbook.least_vocab_size())
+        if cookbook.known_ids():
+            check_tokenizer(checkpoint, config, cookbook.tokenizer)
+        for other in others:
+            read_fitting(other, config.model, True, cookbook.least_vocab_size())
+        if others and config.model.lora_rank:  # The mean of adapters is not the adapter of the mean, so they are merged.
+            config = config.with_model(lora_rank=0, new_token_ids=None, weight_dtype="float32")
+        return cls(config, checkpoint, progress, (*others, checkpoint) if others else ())
 
     @property
     def folder(self) -> RunFolder | None:
         return RunFolder(self.checkpoint.parent.parent) if self.checkpoint else None
 
     def load(self, mesh: Mesh) -> Parameters:
+        if self.averaged:
+            return Parameters(self._average(mesh), {})
         if self.progress and self.progress.frozen:
             logger.info(f"Loading adapters from {self.checkpoint}")
         return load_parameters(self.config, self.checkpoint, mesh).parameters
+
+    def _average(self, mesh: Mesh) -> Weights:
+        """Summed in float32, one checkpoint at a time."""
+        exact, dtype = self.config.with_model(weight_dtype="float32"), self.config.model.weight_dtype
+        add = cluster.starting_together(jax.jit(optax.tree.add, donate_argnums=0))
+        each = (load_parameters(exact, checkpoint, mesh).parameters.weights for checkpoint in self.averaged)
+        divide = jax.jit(lambda total: jax.tree.map(lambda leaf: (leaf / len(self.averaged)).astype(dtype), total))
+        return dict(cluster.starting_together(divide)(functools.reduce(add, each)))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -71,8 +87,6 @@ class TrainedModel:
         if not used and data.tokenizer_path in ("", BYTE_TOKENIZER):
             return None
         tokenizer = load_tokenizer(data)
-        if used - {tokenizer.digest}:
-            logger.warning(f"{data.tokenizer_path} is not the tokenizer that the run was trained with.")
         if tokenizer.vocab_size > (data.vocab_size or 0):
             raise ConfigError(f"{data.tokenizer_path} has {tokenizer.vocab_size} ids, but the model {data.vocab_size}.")
         return tokenizer

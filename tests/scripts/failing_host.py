@@ -14,7 +14,7 @@ from maxdata import load_config
 from maxdata.data.corpus import open_corpus
 from maxdata.distributed import cluster
 from maxdata.distributed.mesh import joined_mesh
-from maxdata.distributed.preemption import take_over_sigterm, watching_for_preemption
+from maxdata.distributed.preemption import take_over_signals, watching_for_preemption
 from maxdata.distributed.watchdog import Watchdog
 from maxdata.errors import Preempted
 from maxdata.run.agreement import config_facts, corpus_facts, require_same
@@ -25,7 +25,7 @@ def wait_for_ever():
 
 
 fault, victim, config = sys.argv[1], int(sys.argv[2]), load_config("base.yml", *sys.argv[3:])
-take_over_sigterm()
+take_over_signals()
 if fault == "early" and victim:
     os.kill(os.getpid(), signal.SIGTERM)
 with (

@@ -50,7 +50,8 @@ def describe_job(arguments: argparse.Namespace, python_arguments: list[str]) -> 
     if python_arguments[:3] == ["-m", "maxdata", "train"] and not arguments.no_check:
         parser = argparse.ArgumentParser("maxdata train")
         add_config_arguments(parser)
-        config = config_from(parser.parse_intermixed_args(python_arguments[3:]))  # Better now than after the queue.
+        # Better now than after the queue. This machine may have no access to the run folder.
+        config = config_from(parser.parse_intermixed_args(python_arguments[3:]), resumes=False)
         from maxdata.run.store_check import check_checkpoint_place
 
         check_checkpoint_place(config)

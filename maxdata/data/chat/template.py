@@ -185,8 +185,8 @@ def find_template(config: DataConfig, settings: Settings) -> tuple[str, Any]:
     """Where the template comes from, and its text or its list of named texts."""
     if config.chat_template:
         return "chat_template", config.chat_template
-    if path := config.chat_template_path:
-        return f"chat_template_path={path}", _read_file(path)
+    if config.chat_template_path:
+        return f"chat_template_path={config.chat_template_path}", read_template_file(config)
     origin, files = f"The chat template of {config.tokenizer_path}", settings.files
     if "chat_template.jinja" in files:
         named = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
@@ -194,7 +194,8 @@ def find_template(config: DataConfig, settings: Settings) -> tuple[str, Any]:
     return origin, settings.values.get("chat_template") or settings.read("chat_template.json").get("chat_template")
 
 
-def _read_file(path: str) -> Any:
+def read_template_file(config: DataConfig) -> Any:
+    path = config.chat_template_copy or config.chat_template_path
     try:
         text = decode_text(locate(path).read_bytes())
         is_json = path.endswith(".json") or text.lstrip().removeprefix("{").lstrip().startswith('"')

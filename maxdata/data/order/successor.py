@@ -95,6 +95,9 @@ class Succession:
         stretch = self._holding(rows - 1)
         return stretch.source.estimate_epochs(stretch.own(rows))
 
+    def likely_epoch_rows(self) -> float | None:
+        return self.epoch_rows or self._past.likely_epoch_rows()
+
     def _stretches(self) -> list[_Stretch]:
         end = self._rest.end_row
         return [_Stretch(self._past, 0), self._rest, *([_Stretch(self._later, end)] if self._later and end else [])]

@@ -16,7 +16,7 @@ from maxdata.log import logger
 from maxdata.storage import Location, is_url, locate
 from maxdata.storage.hub_models import fetch_model_files
 
-__all__ = ["Tokenizer", "adds_bos", "load_tokenizer", "moved_tokens", "published_tokenizer"]
+__all__ = ["Tokenizer", "adds_bos", "load_tokenizer", "moved_tokens", "published_tokenizer", "tokenizer_files"]
 
 _MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 # A web server answers for a folder with a page, with nothing, or with a refusal, which may also mean "no such file".
@@ -28,7 +28,7 @@ _CHOICES = (
 
 
 def load_tokenizer(config: DataConfig) -> Tokenizer:
-    tokenizer = _load(config.tokenizer_path, config)
+    tokenizer = _load(config.tokenizer_copy or config.tokenizer_path, config)
     known = _ids_known_to_weights(tokenizer, config)
     if config.new_tokens or known < tokenizer.vocab_size:
         tokenizer.settle(config.new_tokens, known)
@@ -60,6 +60,14 @@ def published_tokenizer(config: DataConfig) -> Tokenizer | None:
 def moved_tokens(original: Tokenizer, tokenizer: Tokenizer) -> int:
     """How many of the original's tokens the other lacks, or gives another id."""
     return sum(tokenizer.pipeline.ids.get(piece) != token for piece, token in original.pipeline.ids.items())
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """What it was read from, by names under which it is read alike. The model comes first."""
+    content = tokenizer._content
+    is_json = content.lstrip()[:1] == b"{"
+    name = "tokenizer.model" if not is_json else "vocab.json" if _is_vocabulary(content) else "tokenizer.json"
+    return {name: content} | tokenizer.settings.files | {name: content}
 
 
 def _ids_known_to_weights(tokenizer: Tokenizer, config: DataConfig) -> int:

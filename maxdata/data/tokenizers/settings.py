@@ -16,6 +16,7 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 FILES = (
     *NAMING_FILES,
     *("added_tokens.json", "config.json", "chat_template.jinja", "chat_template.json", TOOL_TEMPLATE_FILE),
+    "tokenizer.model",  # An export needs the one that lies beside a tokenizer.json.
 )
 GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 _CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}

@@ -1,7 +1,8 @@
-"""Tells a damaged checkpoint from one that merely cannot be read now, and puts it out of Orbax's reach."""
+"""Tells a damaged checkpoint from one that merely cannot be read now, and sets it aside."""
 
 import contextlib
 import json
+import shutil
 import time
 import zlib
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from maxdata.storage import Location, RemotePath, list_tree, remove_tree, writin
 from maxdata.storage.clients import CONNECTIONS, client_for
 from maxdata.storage.retries import retrying
 
+ARRAY_INDEX = "items/manifest.ocdbt"
 _CHECKSUM = "progress_crc32"
 
 
@@ -44,34 +46,40 @@ def reading_together(checkpoint: Location) -> Iterator[None]:
 
 
 def check_records(checkpoint: Location) -> None:
-    """All but the arrays, which are checked as they are restored."""
     with reading_together(checkpoint):
-        name = COMMIT_FILE
-        try:
-            (checkpoint / name).read_bytes()
-            saved = json.loads((checkpoint / (name := "_CHECKPOINT_METADATA")).read_bytes()).get("custom_metadata")
-            document = json.loads((checkpoint / (name := "progress/metadata")).read_bytes())
-            if saved and _CHECKSUM in saved and saved[_CHECKSUM] != checksum_of(document)[_CHECKSUM]:
-                raise ValueError("it does not match its checksum")
-            if document["version"] <= CHECKPOINT_VERSION:  # A later one is refused, not passed over.
-                Progress.read(checkpoint)
-        except FileNotFoundError:
-            raise Damaged(checkpoint, f"{name} is missing") from None
-        except OSError as error:
-            raise DataError(f"Cannot read {checkpoint / name}: {error.strerror}.\nCheck the access to it.") from None
-        except DataError:
-            raise
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Damaged(checkpoint, f"{name} is not as it was written ({error})") from None
+        verify_records(checkpoint)
+
+
+def verify_records(checkpoint: Location) -> None:
+    """All but the arrays, which are checked as they are restored."""
+    name = COMMIT_FILE
+    try:
+        (checkpoint / name).read_bytes()
+        saved = json.loads((checkpoint / (name := "_CHECKPOINT_METADATA")).read_bytes()).get("custom_metadata")
+        document = json.loads((checkpoint / (name := "progress/metadata")).read_bytes())
+        is_checked = saved and _CHECKSUM in saved
+        if is_checked and saved[_CHECKSUM] != checksum_of(document)[_CHECKSUM]:
+            raise ValueError("it does not match its checksum")
+        # A later version is refused, not passed over. Nor is it damage if the checksum holds and the reading fails.
+        if not is_checked and document["version"] <= CHECKPOINT_VERSION:
+            Progress.read(checkpoint)
+    except FileNotFoundError:
+        raise Damaged(checkpoint, f"{name} is missing") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {checkpoint / name}: {error.strerror}.\nCheck the access to it.") from None
+    except DataError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(checkpoint, f"{name} is not as it was written ({error})") from None
 
 
 def set_aside(checkpoint: Location) -> Location:
-    """Orbax would refuse to save that step again, count it among those to keep, and in the end delete it."""
+    """Its step will be saved again, and it must not count among those to keep."""
     target = checkpoint.parent.parent / "damaged" / f"{checkpoint.name}-{time.strftime('%Y%m%d-%H%M%S')}"
     with writing(target):
         if isinstance(checkpoint, Path) and isinstance(target, Path):
             target.parent.mkdir(exist_ok=True)
-            return checkpoint.rename(target)
+            return Path(shutil.move(checkpoint, target))  # It copies where it cannot rename.
 
         def copy(name: str) -> None:
             url, origin = str(target / name), str(checkpoint / name).partition("://")[2]

@@ -1,4 +1,4 @@
-"""Sorts the errors that come out of Orbax into damage, outages and mistakes."""
+"""Sorts the errors that come out of Orbax into damage, outages, mistakes, and those that are none of these."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,13 @@ _NOT_DAMAGE = re.compile(
     "PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|RESOURCE_EXHAUSTED|INTERNAL"
     r"|(os_error_code=|OS error |Errno )\W*(?!2\b)\d|http_response_code=\W*(?!404|416)\d|curl_code"
 )
-# Those of them that are no mistake of the user's either.
+# How TensorStore tells of bytes that are missing, cut or changed.
+_DAMAGE = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|(?i:zstd|checksum|crc-?32|byte range)")
+_NO_ROOM = re.compile("No space left|Disk quota exceeded|File too large")
+_NO_ACCESS = re.compile(
+    r"PERMISSION_DENIED|UNAUTHENTICATED|Permission denied|Read-only file|Forbidden|http_response_code=\W*40[13]"
+)
+# Those failures that are no mistake of the user's either.
 _OUTAGE = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Gloo|NCCL|Invalid Credentials"
     rf"|(os_error_code=|OS error |Errno )\W*({'|'.join(map(str, OUTAGE_ERRNOS))})\b"
@@ -27,15 +33,24 @@ def summary(error: BaseException) -> str:
     return str(first).split(" [source locations")[0][:400] or type(first).__name__
 
 
-def may_be_damage(error: BaseException) -> bool:
-    return not any(map(_is_no_damage, _causes(error)))
+def is_damage(error: BaseException) -> bool:
+    """Only what is known to be. A checkpoint that is taken for damaged is passed over."""
+    causes = list(_causes(error))
+    is_known = any(isinstance(cause, FileNotFoundError) or _DAMAGE.search(str(cause)) for cause in causes)
+    return is_known and not any(map(_is_no_damage, causes))
 
 
-def told(error: BaseException, what_failed: str, remedy: str) -> MaxdataError:
-    """The error to raise. `remedy` is for a mistake."""
+def told(error: BaseException, what_failed: str) -> MaxdataError:
+    """The error to raise."""
+    *_, first = causes = list(_causes(error))
+    text, message = " ".join(map(str, causes)), f"{what_failed}: {summary(error)}"
     if _is_outage(error):
-        return MaxdataError(f"{what_failed}: {summary(error)}\n{OUTAGE_ADVICE}")
-    return DataError(f"{what_failed}: {summary(error)}\n{remedy}")
+        return MaxdataError(f"{message}\n{OUTAGE_ADVICE}")
+    if _NO_ROOM.search(text):
+        return DataError(f"{message}\nMake room there, then run again to resume from the last complete checkpoint.")
+    if _NO_ACCESS.search(text) or isinstance(first, PermissionError):
+        return DataError(f"{message}\nCheck every host's access to it, then run again.")
+    return MaxdataError(f"{message}\nmaxdata does not know this {type(first).__name__}, and has deleted nothing.")
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -43,13 +43,21 @@ def complete_in(folder: Location) -> list[Location]:
 
 
 def newest_written(folder: Location, passed_over: Collection[Location]) -> Location | None:
-    """Whole or damaged. A save in a bucket that was cut short is neither: Orbax clears it away."""
+    """Whole or damaged."""
     with _looking_in(folder):
-        for step in _newest_first(folder):
-            marks = (step / COMMIT_FILE, step / "items" / COMMIT_FILE)
-            if step not in passed_over and (isinstance(step, Path) or any(mark.exists() for mark in marks)):
-                return step
-    return None
+        return next((step for step in _newest_first(folder) if not (step in passed_over or is_unfinished(step))), None)
+
+
+def unfinished_mark(step: Location) -> Location:
+    """It lies beside a checkpoint that is being deleted, or being written in place."""
+    return step.parent / f".{step.name}.unfinished"
+
+
+def is_unfinished(step: Location) -> bool:
+    """A save or a deletion that was cut short. Release 0.1 left no mark beside its saves in a bucket."""
+    if (step / COMMIT_FILE).exists():
+        return False
+    return unfinished_mark(step).exists() or not (isinstance(step, Path) or (step / "items" / COMMIT_FILE).exists())
 
 
 def _newest_first(folder: Location) -> list[Location]:
@@ -58,9 +66,9 @@ def _newest_first(folder: Location) -> list[Location]:
 
 
 def _is_complete(step: Location) -> bool:
-    """Orbax writes the commit file last. Only on a disk does the folder have another name until then."""
+    """Orbax writes the commit file last."""
     is_committed = (step / COMMIT_FILE).exists()
-    if not is_committed and isinstance(step, Path):  # Orbax would neither clean it up nor save over it.
+    if not is_committed and isinstance(step, Path) and not is_unfinished(step):
         raise DataError(
             f"{step} has no {COMMIT_FILE}, so it is an unfinished save from a bucket, or an unfinished copy.\n"
             "Move it out of its folder to use the checkpoint before it."

@@ -1,18 +1,27 @@
 """Restores arrays with Orbax."""
 
+import asyncio
 import contextlib
 import inspect
+import json
 import logging
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath  # type: ignore[import-untyped]
+from orbax.checkpoint._src.serialization import ocdbt_utils, tensorstore_utils
 
+from maxdata.distributed import cluster
+from maxdata.errors import DataError, MaxdataError
 from maxdata.model.lora import Weights
-from maxdata.run.checkpoints.damage import Damaged, reading_together
-from maxdata.run.checkpoints.failures import may_be_damage, summary, told
+from maxdata.run.checkpoints.damage import ARRAY_INDEX, Damaged, reading_together
+from maxdata.run.checkpoints.failures import is_damage, summary, told
+from maxdata.run.checkpoints.literal_paths import keep_paths_literal
 from maxdata.storage import Location
 
 
@@ -24,20 +33,73 @@ def restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
     """Each host reads the shards that it needs, in the types and shardings of `abstract`."""
     restore_args = ocp.checkpoint_utils.construct_restore_args(abstract)
     arguments = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
+    keep_paths_literal()
     # A Checkpointer would have the other hosts wait for one that has failed.
     with reading_together(checkpoint), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
         try:
-            ocp.metadata.get_step_metadata(str(checkpoint))  # A CheckpointManager would stumble over it later.
-            restored = handler.restore(epath.Path(str(checkpoint / "items")), args=arguments)
+            with _indexed_items(checkpoint) as items:
+                _check_arrays(checkpoint, items, abstract)
+                return handler.restore(epath.Path(items), args=arguments)
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception.
+            if isinstance(error, MaxdataError) and not isinstance(error, OSError):
+                raise
             sys.unraisablehook = _ignore_abandoned_reads
             logging.getLogger("asyncio").addFilter(_is_not_of_a_further_read)
-            if may_be_damage(error):
+            if is_damage(error):
                 raise Damaged(checkpoint, summary(error)) from None
-            raise told(error, f"Cannot restore the checkpoint {checkpoint}", "Mend that and run again.") from None
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(restored)):
-            raise Damaged(checkpoint, "items/_METADATA does not list all arrays")
-    return restored
+            raise told(error, f"Cannot restore the checkpoint {checkpoint}") from None
+
+
+@contextlib.contextmanager
+def _indexed_items(checkpoint: Location) -> Iterator[str]:
+    """Under a path with brackets, release 0.1 left out the index that joins the hosts' files."""
+    items = checkpoint / "items"
+    if not isinstance(items, Path):
+        if jax.process_index() == 0 and not (checkpoint / ARRAY_INDEX).exists():
+            _write_index(str(items))
+        cluster.meet("a checkpoint's index")
+        yield str(items)
+    elif (checkpoint / ARRAY_INDEX).exists():
+        yield str(items)
+    else:
+        with tempfile.TemporaryDirectory() as view:  # The checkpoint may be read-only, and stays as it is.
+            for entry in (entry for entry in items.iterdir() if entry.name != "d"):
+                Path(view, entry.name).symlink_to(entry.absolute())
+            _write_index(view)
+            yield view
+
+
+def _write_index(items: str) -> None:
+    context = tensorstore_utils.get_ts_context(use_ocdbt=True)
+    merging = ocdbt_utils.merge_ocdbt_per_process_files(epath.Path(items), context, True, enable_validation=False)
+    asyncio.run(merging)
+
+
+def _check_arrays(checkpoint: Location, items: str, abstract: dict[str, Any]) -> None:
+    """Tells a list of arrays that is damaged from one of another model. Orbax would pass over the difference."""
+    content = (checkpoint / "items" / "_METADATA").read_bytes()
+    try:
+        entries = json.loads(content)["tree_metadata"].values()
+        listed = {".".join(part["key"] for part in entry["key_metadata"]) for entry in entries}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(checkpoint, f"items/_METADATA is not as it was written ({error})") from None
+    wanted = {jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(abstract)}
+    found = {name for name in listed if name.partition(".")[0] in abstract}
+    if found == wanted:
+        return
+    if listed != asyncio.run(_stored_arrays(items)):
+        raise Damaged(checkpoint, "items/_METADATA does not list the arrays that are stored")
+    difference = f"lacks {min(wanted - found)}" if wanted - found else f"also holds {min(found - wanted)}"
+    raise DataError(
+        f"The checkpoint {checkpoint} is whole, but does not fit this model: it {difference}.\n"
+        "If a newer maxdata wrote it, upgrade."
+    )
+
+
+async def _stored_arrays(items: str) -> set[str]:
+    spec, context = tensorstore_utils.build_kvstore_tspec(items), tensorstore_utils.get_ts_context(use_ocdbt=True)
+    store = await tensorstore_utils.open_kv_store(spec, context)
+    return {key.decode().partition("/")[0] for key in await store.list()}
 
 
 def _ignore_abandoned_reads(unraisable: Any) -> None:

@@ -4,20 +4,26 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint._src.handlers.base_pytree_checkpoint_handler import BasePyTreeCheckpointHandler
+from orbax.checkpoint._src.handlers.composite_checkpoint_handler import CompositeOptions
 from orbax.checkpoint._src.serialization.types import ZstdCompression  # Orbax has no public way to choose a codec.
 
-from maxdata.config import CheckpointConfig
+from maxdata.config import Config
 from maxdata.distributed import cluster
+from maxdata.errors import MaxdataError
 from maxdata.log import logger
-from maxdata.run.checkpoints.damage import checksum_of
+from maxdata.run.checkpoints.damage import ARRAY_INDEX, checksum_of, verify_records
 from maxdata.run.checkpoints.failures import told
+from maxdata.run.checkpoints.literal_paths import keep_paths_literal
+from maxdata.run.checkpoints.paths import unfinished_mark
+from maxdata.run.checkpoints.retention import Retention, clear_unfinished
+from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress
-from maxdata.storage import Location
+from maxdata.storage import Location, locate, publish, sync_tree
 
 
 class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
@@ -28,74 +34,101 @@ class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
 
 
 class Checkpoints:
-    def __init__(self, directory: Location, config: CheckpointConfig, confirm_lock: Callable[[], None]) -> None:
-        self._directory, self._confirm_lock = directory, confirm_lock
+    """Without `can_rename`, a checkpoint is written in place, and only its commit file says that it is whole."""
+
+    def __init__(self, config: Config, confirm_lock: Callable[[], None], can_rename: bool) -> None:
+        folder, count = RunFolder(config.run.directory), config.checkpoint.max_num_checkpoints_to_keep
+        self._directory, self._confirm_lock, self._can_rename = folder.checkpoints, confirm_lock, can_rename
+        self._retention = Retention(folder, locate(config.run.base_output_directory), count) if count else None
+        self._is_async, self._is_host_0 = config.checkpoint.async_checkpointing, jax.process_index() == 0
+        self._untried_step: int | None = None
         self._failure: BaseException | None = None
-        self._is_over = threading.Event()  # The latest save, whether it went well or not.
-        self._is_over.set()
+        self._is_idle = threading.Event()  # The latest work in the background is over, whether it went well or not.
+        self._is_idle.set()
         for name in ("absl", "asyncio", "gcsfs"):
             logging.getLogger(name).addFilter(self._catch_failure)
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=config.max_num_checkpoints_to_keep,
-            enable_async_checkpointing=config.async_checkpointing,
-            cleanup_tmp_directories=True,  # What a killed job left half written.
-            async_options=ocp.AsyncOptions(timeout_secs=int(cluster.meeting_seconds)),  # The watchdog has the say.
-        )
-        arrays = BasePyTreeCheckpointHandler(use_zarr3=True, compression_spec=_CheckedZstd())
-        handlers = {
-            "items": ocp.PyTreeCheckpointHandler(use_zarr3=True, handler_impl=arrays),
-            "progress": ocp.JsonCheckpointHandler(),
-        }
-        with self._telling_failures():
-            self._manager = ocp.CheckpointManager(str(directory), options=options, item_handlers=handlers)
+        keep_paths_literal()
+        if self._is_host_0:
+            clear_unfinished(self._directory)
+        cluster.meet("a run folder without unfinished saves")
+        self._checkpointer = _checkpointer(can_rename)
+
+    @property
+    def awaits_trial(self) -> bool:
+        """Older checkpoints stay until a step has been taken from the newest one's state."""
+        return self._untried_step is not None
 
     def save(self, arrays: dict[str, Any], progress: Progress) -> None:
         """Returns once the arrays are off the devices."""
-        step, document = progress.steps_done - 1, progress.to_document()
+        checkpoint, document = self._directory / str(progress.steps_done - 1), progress.to_document()
         items = ocp.args.Composite(items=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(document))
         self._wait()
         self._confirm_lock()
         with self._telling_failures():
-            self._manager.save(step, args=items, force=True, custom_metadata=checksum_of(document))
-        logger.info(f"Saving checkpoint {self._directory / str(step)}")
-        self._is_over.clear()
-        threading.Thread(target=self._await_save, name="save-watch", daemon=True).start()
+            if self._is_host_0 and not self._can_rename:
+                publish(unfinished_mark(checkpoint), b"")
+            self._checkpointer.save(str(checkpoint), args=items, custom_metadata=checksum_of(document))
+        logger.info(f"Saving checkpoint {checkpoint}")
+        self._untried_step = progress.steps_done - 1 if self._retention else None
+        self._in_background(lambda: self._finish(checkpoint))
+        if not self._is_async:
+            self._wait()
+
+    def delete_older(self, sound_step: int, best_step: int | None) -> None:
+        """Applies the retention, if `sound_step` has shown that the newest checkpoint can be trained on."""
+        if self._untried_step is not None and sound_step > self._untried_step:
+            self._untried_step = None
+            if self._is_host_0 and (retention := self._retention):
+                self._in_background(lambda: retention.apply([best_step]))
 
     def check(self) -> None:
         """Raises if a save has failed."""
-        if isinstance(self._failure, RuntimeError):  # JAX's, and not the store's.
+        if isinstance(self._failure, MaxdataError | jax.errors.JaxRuntimeError):  # Not the store's.
             raise self._failure
         if self._failure:
-            remedy = "Make room there" if isinstance(self._directory, Path) else "Check every host's access to it"
-            raise told(
-                self._failure,
-                f"Cannot write a checkpoint in {self._directory}",
-                f"{remedy}, then run again to resume from the last complete one.",
-            ) from None
+            raise told(self._failure, f"Cannot write a checkpoint in {self._directory}") from None
 
     def close(self) -> None:
         """Waits for the save in flight."""
         self._wait()
         with self._telling_failures():
-            self._manager.close()
+            self._checkpointer.close()
+
+    def _finish(self, checkpoint: Location) -> None:
+        self._checkpointer.wait_until_finished()
+        if self._is_host_0:
+            sync_tree(checkpoint)  # TensorStore syncs only its own files.
+            verify_records(checkpoint)
+            (checkpoint / ARRAY_INDEX).read_bytes()
+            if not self._can_rename:
+                unfinished_mark(checkpoint).unlink(missing_ok=True)
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        """After the work before it, unless that has failed."""
+        before, done = self._is_idle, threading.Event()
+
+        def run() -> None:
+            before.wait()
+            try:
+                if not self._failure:
+                    work()
+            except Exception as error:
+                self._failure = self._failure or error
+            done.set()
+
+        self._is_idle = done
+        threading.Thread(target=run, name="save-watch", daemon=True).start()
 
     def _wait(self) -> None:
         if not self._failure:
-            self._is_over.wait()
+            self._is_idle.wait()
         self.check()
-
-    def _await_save(self) -> None:
-        try:
-            self._manager.wait_until_finished()
-        except Exception as error:
-            self._failure = self._failure or error
-        self._is_over.set()
 
     def _catch_failure(self, record: logging.LogRecord) -> bool:
         """Orbax logs a failure at once. If only this host had it, it is raised when the others have timed out."""
         if record.exc_info and record.threadName == "async_save":
             self._failure = self._failure or record.exc_info[1]
-            self._is_over.set()
+            self._is_idle.set()
         return not record.exc_info  # The traceback comes for each array and at every level. It is told once.
 
     @contextlib.contextmanager
@@ -105,3 +138,18 @@ class Checkpoints:
         except Exception as error:  # TensorStore, gcsfs and its HTTP library each have errors of their own.
             self._failure = self._failure or error
             self.check()
+
+
+def _checkpointer(can_rename: bool) -> Any:
+    modes = ocp.options.AtomicityMode
+    options = {
+        "atomicity_options": ocp.options.AtomicityOptions(modes.ATOMIC_RENAME if can_rename else modes.COMMIT_FILE),
+        "async_options": ocp.AsyncOptions(timeout_secs=int(cluster.meeting_seconds)),  # The watchdog has the say.
+    }
+    arrays = BasePyTreeCheckpointHandler(use_zarr3=True, compression_spec=_CheckedZstd())
+    handler = ocp.CompositeCheckpointHandler(
+        composite_options=CompositeOptions(**options),
+        items=ocp.PyTreeCheckpointHandler(use_zarr3=True, handler_impl=arrays),
+        progress=ocp.JsonCheckpointHandler(),
+    )
+    return ocp.AsyncCheckpointer(handler, **options)

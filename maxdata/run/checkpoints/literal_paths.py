@@ -1,0 +1,19 @@
+"""Keeps Orbax from taking a checkpoint's path for a pattern."""
+
+import fnmatch
+from collections.abc import Iterator
+from typing import Any
+
+from etils.epath import gpath  # type: ignore[import-untyped]
+
+
+def keep_paths_literal() -> None:
+    """Orbax finds each host's files with etils, which joins the folder to the pattern. So `lr[3e-3]` matches nothing."""
+    gpath._GPath.glob = _glob
+
+
+def _glob(folder: Any, pattern: str) -> Iterator[Any]:
+    first, _, rest = pattern.partition("/")
+    for child in folder.iterdir() if folder.is_dir() else ():
+        if fnmatch.fnmatchcase(child.name, first):
+            yield from _glob(child, rest) if rest else [child]

@@ -1,0 +1,67 @@
+"""Refuses to write where that would replace what maxdata did not write for this run."""
+
+import json
+from pathlib import Path
+
+from maxdata.config import Config
+from maxdata.errors import ConfigError
+from maxdata.run.folder import RunFolder
+from maxdata.run.growing_files import is_plain_file
+from maxdata.storage import Location, locate, open_file, writing
+
+_OWN_NAMES = ("config.yml", "metrics.jsonl", "history.json", "wandb.json", "checkpoints", "tensorboard", "data")
+_LONGEST_LINE = 2**20
+
+
+def check_ownership(config: Config) -> None:
+    """A folder that holds only other files, such as a job's log, can become a run."""
+    folder = RunFolder(config.run.directory)
+    with writing(folder.path):
+        if isinstance(folder.path, Path) and folder.path.exists() and not folder.path.is_dir():
+            raise ConfigError(f"{folder.path} is a file, so it cannot be a run folder.\nChoose another run_name.")
+        if not folder.is_run():
+            for name in filter(lambda name: _is_in_the_way(folder.path / name), _OWN_NAMES):
+                raise ConfigError(
+                    f"{folder.path} is not a run of maxdata, and a run there would overwrite its {name}.\n"
+                    "Choose another run_name or base_output_directory."
+                )
+    if config.run.metrics_file:
+        with writing(path := locate(config.run.metrics_file)):
+            _check_metrics_file(path, folder)
+
+
+def _is_in_the_way(path: Location) -> bool:
+    if not path.is_dir():
+        return path.exists()
+    # A launch of release 0.1 that was refused left a lock and ledgers, and nothing else.
+    left_over = {"ledger"} if path.name == "data" and (path.parent / ".lock").exists() else set()
+    return any(entry.name not in left_over for entry in path.iterdir())
+
+
+def _check_metrics_file(path: Location, folder: RunFolder) -> None:
+    if path == folder.metrics:
+        return
+    if any(f"{path}/".startswith(f"{folder.path / name}/") for name in _OWN_NAMES) or path.is_dir():
+        raise ConfigError(f"metrics_file={path} is a folder, or one of the run's own files.\nName a new file.")
+    if not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
+        return
+    with open_file(str(path)) as file:
+        first_line = file.read(_LONGEST_LINE).partition(b"\n")
+    if any(first_line) and not (_is_record(first_line[0]) and _was_given_to(folder, path)):
+        raise ConfigError(
+            f"metrics_file={path} exists, and is not this run's.\nName a new file, or move that one out of the way."
+        )
+
+
+def _is_record(line: bytes) -> bool:
+    try:
+        return {"step", "run_name"} <= set(json.loads(line))
+    except (ValueError, TypeError):
+        return False
+
+
+def _was_given_to(folder: RunFolder, path: Location) -> bool:
+    """A copy of a run does not own the original's file. A run that was moved does."""
+    saved = folder.read_settings()
+    was = locate(str(saved.get("base_output_directory"))) / str(saved.get("run_name"))
+    return saved.get("metrics_file") == str(path) and (was == folder.path or not RunFolder(was).is_run())

@@ -1,0 +1,118 @@
+"""All that `train` asks of a config before it writes anything. `check` goes through the same."""
+
+import dataclasses
+import uuid
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import jax
+
+from maxdata.config import Config
+from maxdata.config.batch_size import whole_rows
+from maxdata.data.cache import Turns
+from maxdata.data.chat.row_length import with_fitted_rows
+from maxdata.data.corpus import Corpus, resting_sources, sources_in_use
+from maxdata.data.files import hub
+from maxdata.data.history import History
+from maxdata.data.manifest import Manifest
+from maxdata.distributed import cluster
+from maxdata.errors import DataError
+from maxdata.run.agreement import require_same
+from maxdata.run.checkpoints.damage import Damaged, check_records
+from maxdata.run.checkpoints.paths import COMMIT_FILE, newest_written
+from maxdata.run.copies import Copy, take_copies
+from maxdata.run.folder import RunFolder
+from maxdata.run.origin import Origin, plan_history
+from maxdata.run.progress import Progress
+from maxdata.log import logger
+from maxdata.storage import Location
+from maxdata.run.ownership import check_ownership
+from maxdata.run.store_check import check_checkpoint_place, check_writable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Validated:
+    config: Config  # With its vocab_size, and with what the run fixed at its first launch.
+    origin: Origin
+    saved: Progress | None  # Of the state that is resumed or branched from.
+    corpus: Corpus | None  # None for synthetic data.
+    manifest: Manifest | None
+    moved_sources: list[int]
+    revisions: dict[str, str]
+    history: History
+    copies: dict[str, Copy]
+
+
+def check_place(config: Config) -> None:
+    """This comes before the lock, which is the first file that a launch writes."""
+    check_checkpoint_place(config)
+    check_ownership(config)
+    check_writable(config)
+
+
+def validate_launch(
+    config: Config, damaged: Collection[Location], count_devices: Callable[[Progress | None], int], fits_rows: bool
+) -> Validated:
+    """With `fits_rows`, it measures the chats for `max_target_length=auto`, which builds blocks."""
+    origin = Origin.find(config, _checkpoint_to_resume(config, damaged))
+    if checkpoint := origin.state or origin.weights:
+        require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
+        check_records(checkpoint)
+    origin.check_unchanged(config)
+    config, corpus, revisions = _open_data(config, origin)
+    if corpus and fits_rows:
+        config, corpus = with_fitted_rows(config, corpus, revisions, Turns(jax.process_index(), jax.process_count()))
+    config, saved = origin.read(config, corpus)
+    corpus, manifest, moved = origin.hold(corpus, saved)
+    history = plan_history(config, corpus, saved, count_devices(saved))
+    if config.evaluation.eval_interval > 0 and config.batch.eval_per_device_batch_size:
+        whole_rows("eval_per_device_batch_size", config.batch.eval_per_device_batch_size, history.phases[-1].devices)
+    return Validated(config, origin, saved, corpus, manifest, moved, revisions, history, take_copies(config.data, corpus))
+
+
+def falling_back(folder: RunFolder, attempt: Callable[[list[Location]], T]) -> T:
+    """Tries again while the run's newest checkpoint is damaged. An attempt gets those that are passed over."""
+    damaged: list[Location] = []
+    while True:
+        try:
+            return attempt(damaged)
+        except Damaged as damage:
+            if damage.checkpoint != newest_written(folder.checkpoints, damaged):
+                raise  # It was asked for by name.
+            logger.warning(f"{str(damage).splitlines()[0]}\nFalling back to the checkpoint before it.")
+            damaged.append(damage.checkpoint)
+
+
+def _open_data(config: Config, origin: Origin) -> tuple[Config, Corpus | None, dict[str, str]]:
+    """Host 0 pins the hub datasets, since a branch may move while the hosts start."""
+    if config.data.dataset_type == "synthetic":
+        return config, None, {}
+    revisions = origin.revisions()
+    if jax.process_index() == 0:
+        evaluates = config.evaluation.eval_interval > 0
+        evaluated = (*config.data.eval_sources, *resting_sources(config.data)) if evaluates else ()
+        for source in (*sources_in_use(config.data), *evaluated):
+            hub.pin(source.files, revisions)
+    revisions, cache_scope = cluster.from_host_0("the hub's revisions", (revisions, uuid.uuid4().hex))
+    return *origin.open_data(config, revisions, cache_scope), revisions
+
+
+def _checkpoint_to_resume(config: Config, damaged: Collection[Location]) -> Location | None:
+    checkpoints = RunFolder(config.run.directory).checkpoints
+    newest = newest_written(checkpoints, damaged)
+    facts = {"the newest checkpoint": newest.name} if newest else {}
+    require_same("their run folder", facts, "Put base_output_directory on a disk that they share.")
+
+    def may_be_an_unfinished_first_save(checkpoint: Location) -> bool:
+        is_early = int(checkpoint.name) <= config.checkpoint.checkpoint_period
+        return is_early and not isinstance(checkpoint, Path) and not (checkpoint / COMMIT_FILE).exists()
+
+    if not newest and not all(map(may_be_an_unfinished_first_save, damaged)):
+        raise DataError(
+            f"Every checkpoint in {checkpoints} is damaged.\n"
+            "Restore one from a copy, or move them away to start again from step 0."
+        )
+    return newest
