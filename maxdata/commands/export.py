@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the run's weight_dtype; with LoRA, float32",
     )
     parser.add_argument("--adapter", action="store_true", help="write only the LoRA adapter, for PEFT")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that the folder holds")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export of the same kind")
 
 
 def run(arguments: argparse.Namespace) -> int:

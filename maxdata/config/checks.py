@@ -6,8 +6,6 @@ from maxdata.config.schema import Config, DataConfig
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 
-_FILE_KEYS = {"grain_train_files", "grain_train_mixture_config_path", "sources"}
-
 
 def check_across_sections(config: Config, given: set[str]) -> None:
     """For a config that trains. `given` are the keys that the user has set."""
@@ -18,17 +16,10 @@ def check_across_sections(config: Config, given: set[str]) -> None:
     origins = config.model.load_hf_model, config.checkpoint.load_parameters_path, config.checkpoint.load_full_state_path
     if config.model.lora_rank and not any(origins):
         raise ConfigError("lora_rank adapts a trained model. Name one in load_hf_model or load_parameters_path.")
-    for key in sorted(given & {"dataset_path", "dataset_name"}):
-        if data.dataset_type == "grain" and not given & _FILE_KEYS:
-            raise ConfigError(f"{key} is read only with dataset_type=tfds. Add that, or set grain_train_files.")
     if 0 < config.batch.expansion_factor_real_data < 1:
         logger.warning("expansion_factor_real_data below 1 has no effect: a run resumes on any hosts without it.")
     if data.dataset_type == "synthetic":
         return
-    if data.dataset_type == "grain" and data.hf_path:
-        if not given & _FILE_KEYS:
-            raise ConfigError("hf_path is read only with dataset_type=hf. Add that.")
-        logger.warning("hf_path is not used without dataset_type=hf.")
     if not data.train_sources:
         raise ConfigError("grain_train_files is empty. Set it to a file, a folder or a glob.")
     _check_mixture(data)

@@ -1,6 +1,7 @@
 """The architectures of Transformers that our decoder can be, and their config.json in both directions."""
 
 import dataclasses
+import re
 from typing import Any
 
 from maxdata.config.model import Architecture, ModelConfig
@@ -63,6 +64,14 @@ _FIXED: Json = {
     "pruned_heads": {},
     "dual_chunk_attention_config": None,
 }
+_OTHER_HEADS = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward)|DoubleHeads")
+_OUTERMOST_MODULES = {"embed_tokens", "layers", "norm", "wte", "wpe", "h", "ln_f", "lm_head"}
+_WRAPPERS = {"module", "base_layer"}
+# They describe the source's files, or an export always states them itself. RoPE gets the form of Transformers 4.
+_NEVER_KEPT = {
+    *("_name_or_path", "architectures", "auto_map", "transformers_version", "transformers_weights", "vocab_size"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "original_max_position_embeddings", "n_ctx"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +112,7 @@ def settings_from_transformers(document: Json, origin: str) -> Json:
     """Every key of `Architecture`. `origin` names the config.json in messages."""
     kind, classes = document.get("model_type"), document.get("architectures") or []
     family = FAMILIES.get(str(kind))
-    if not family or classes not in ([], [family.architecture], [family.architecture.replace("Llama", "LLaMA")]):
+    if not family or _is_another_model(family, document):
         raise ConfigError(
             f"{origin} is of the architecture {classes or 'unnamed'} (model_type {kind}), which maxdata does not have."
             f"\nIt has {', '.join(family.architecture for family in FAMILIES.values())}."
@@ -116,6 +125,32 @@ def settings_from_transformers(document: Json, origin: str) -> Json:
         raise ConfigError(f"{origin} gives no number for {error.args[0]}.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ConfigError(f"{origin} has a value of the wrong kind: {error}.") from None
+
+
+def _is_another_model(family: Family, document: Json) -> bool:
+    """A class name may carry a wrapper's, such as FSDP. It counts only if it tells of another head or of own code."""
+    classes = str(document.get("architectures") or family.architecture)
+    has_own_code = "AutoModel" in str(document.get("auto_map")) and family.architecture not in classes
+    return has_own_code or bool(_OTHER_HEADS.search(classes))
+
+
+def unwrapped(tensor: str) -> str:
+    """A tensor's name within the model's body, without what torch.compile, DDP, FSDP, PEFT and the like add."""
+    parts = [part for part in tensor.split(".") if not part.startswith("_") and part not in _WRAPPERS]
+    first = next((at for at, part in enumerate(parts) if part in _OUTERMOST_MODULES), None)
+    return tensor if first is None else ".".join(parts[first:])
+
+
+def with_source_settings(document: Json, source: Json, model: ModelConfig) -> Json:
+    """Adds the settings of the config.json from which the model came, as far as they still hold."""
+    kept = {key: value for key, value in source.items() if key not in _NEVER_KEPT}
+    if source.get("model_type") == document["model_type"]:
+        was = Architecture.model_construct(**settings_from_transformers(source, "The model's config.json"))
+        if was.architecture() | {"vocab_size": model.vocab_size} == model.architecture():
+            return document | kept  # In its own words, where several mean the same.
+    shaping = {key for family in FAMILIES.values() for key in (*family.names.values(), *family.defaults)}
+    shaping |= {"layer_types", "use_sliding_window"}
+    return {key: value for key, value in kept.items() if key not in shaping} | document
 
 
 def transformers_config(model: ModelConfig) -> Json:
@@ -216,7 +251,7 @@ def _document(kind: str, family: Family, model: ModelConfig) -> Json:
     document |= {theirs: getattr(model, ours) for ours, theirs in family.names.items()}
     activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == model.mlp_activations[0])
     if model.is_gpt:
-        return document | {"activation_function": activation}
+        return document | {"activation_function": activation, "n_ctx": model.trainable_position_size}  # For llama.cpp.
     if "sliding_window" in document:
         document["sliding_window"] = model.sliding_window_size or None
     if "max_window_layers" in family.defaults:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
-from maxdata.log import logger
 from maxdata.storage import is_url, join
 
 # With these as hf_path, `datasets` reads the given files and no hub repository.
@@ -32,7 +31,5 @@ def hub_sources(keys: Mapping[str, str], role: str, resolve: Callable[[str], str
     if pattern:
         return (SourceConfig(name, files),)
     if folder and keys.get("hf_name"):
-        if role == "train":
-            logger.warning("hf_name is not used, because hf_data_dir already tells where the files are.")
-        return (SourceConfig(name, files, hf_split=split),)
+        return (SourceConfig(name, files, hf_split=split),)  # The folder already tells where the files are.
     return (SourceConfig(name, files, hf_name=keys.get("hf_name") or None, hf_split=split),)

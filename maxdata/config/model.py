@@ -1,6 +1,7 @@
 """The model's section of the schema."""
 
 import itertools
+import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -25,6 +26,10 @@ LLAMA3_ROPE_KEYS = (
     "rope_low_frequency_factor",
     "rope_high_frequency_factor",
 )
+
+
+def lora_scale(alpha: float, rank: int, use_rslora: bool) -> float:
+    return alpha / (math.sqrt(rank) if use_rslora else rank)
 
 
 class Matrix(NamedTuple):
@@ -57,7 +62,7 @@ class Architecture(Vocabulary):
     rope_max_timescale: Positive = key("RoPE's base.", 10_000.0)
     rope_linear_scaling_factor: Positive = key("Divides RoPE's frequencies.", 1.0)
     rope_type: Literal["default", "llama3.1"] = key("`llama3.1` slows only the low frequencies.", "default")
-    rope_scaling_factor: Positive = key("By this much.", 8.0)
+    rope_scaling_factor: Positive = key("With `llama3.1`: the factor by which they are slowed.", 8.0)
     rope_original_length: Count = key("The length over which a frequency's turns are counted.", 8192)
     rope_low_frequency_factor: Positive = key("With fewer turns, it is slowed in full.", 1.0)
     rope_high_frequency_factor: Positive = key("With more turns, it is kept.", 4.0)
@@ -103,7 +108,8 @@ class ModelConfig(Architecture):
 
     model_name: str = key("A shipped shape from `configs/models`.", "default")
     load_hf_model: str = key("A Hugging Face folder or hub name, perhaps `@revision`: shape, tokenizer, weights.", "")
-    override_model_config: bool = key("Let your values beat those that these two keys set.", False)
+    adapter_base_model: str = key("If that is a PEFT adapter: its base model. Unset: the one that it names.", "")
+    override_model_config: bool = key("Let your values beat those that the named model sets.", False)
     init_weights_seed: Seed = key("Seed of the initial weights.", 0)
     dtype: FloatType = key("Type of activations.", "bfloat16")
     weight_dtype: FloatType = key("Type of stored weights. LoRA's adapters are always float32.", "float32")
@@ -126,6 +132,7 @@ class ModelConfig(Architecture):
     num_vocab_tiling: Count = key("Most chunks of a device's tokens in which logits and loss are computed.", 8)
     lora_rank: Index = key("Freeze the weights, and train adapters of this rank. 0: train the weights.", 0)
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)
+    use_rslora: bool = key("Scale adapters by alpha / the root of the rank instead.", False)
     lora_target_modules: tuple[str, ...] = key("Such as `[q_proj,v_proj]`. Unset: each matrix of each layer.", ())
 
     gpu_shared_memory: int = Field(232_448, exclude=True)  # Not a key: the bytes that the GPU gives a kernel's tiles.
@@ -137,13 +144,21 @@ class ModelConfig(Architecture):
 
     @property
     def lora_scale(self) -> float:
-        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
+        return lora_scale(self.alpha, self.lora_rank, self.use_rslora) if self.lora_rank else 0.0
+
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
 
     def adaptation(self) -> dict[str, Any]:
         """Equal for two configs if they have the same adapters."""
-        alpha, modules = self.lora_rank and self.lora_scale * self.lora_rank, list(self.adapted_modules())
-        adapters = {"lora_rank": self.lora_rank, "lora_alpha": alpha, "lora_target_modules": modules}
-        return adapters | {"new_token_ids": self.new_token_ids if self.lora_rank else None}
+        return {
+            "lora_rank": self.lora_rank,
+            "lora_alpha": self.lora_rank and self.alpha,
+            "use_rslora": bool(self.lora_rank) and self.use_rslora,
+            "lora_target_modules": list(self.adapted_modules()),
+            "new_token_ids": self.new_token_ids if self.lora_rank else None,
+        }
 
     def linear_modules(self) -> dict[str, tuple[Matrix, ...]]:
         """A layer's matrices, by their names in Transformers. Those of one module lie side by side there."""
@@ -191,8 +206,8 @@ class ModelConfig(Architecture):
 
     @model_validator(mode="after")
     def _targets_exist(self) -> Self:
-        if not self.lora_rank and (self.lora_alpha or self.lora_target_modules):
-            raise ValueError("lora_alpha and lora_target_modules need a lora_rank, such as 16")
+        if not self.lora_rank and (self.lora_alpha or self.lora_target_modules or self.use_rslora):
+            raise ValueError("lora_alpha, lora_target_modules and use_rslora need a lora_rank, such as 16")
         for target in self.lora_target_modules:
             if not any(f".{name}".endswith(f".{target}") for name in self.linear_modules()):
                 raise ValueError(

@@ -2,42 +2,70 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from maxdata.config.families import settings_from_transformers
 from maxdata.config.layers import SHIPPED, Setting, Settings, read_file, shown, text_of
 from maxdata.config.paths import path_or_hub_name
 from maxdata.config.pretrained import Pretrained
+from maxdata.config.unused_keys import OF_MODEL, is_meant
 from maxdata.config.values import canonical
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+
 
 def with_model(settings: Settings, explicit: Settings) -> Settings:
-    """The model beats the user's YAML, and overrides may not differ from it, unless that is asked for."""
+    """A key that disagrees with the model is refused, unless it stands in a file that the model's name overrules."""
     name, model = text_of(settings, "model_name") or "default", {}
     if name != "default":
-        model, named_by = _shipped_model(name), f"model_name={name}"
+        model, named_by, given = _shipped_model(name), f"model_name={name}", settings["model_name"]
+        if settings["tokenizer_path"].is_shipped:  # The demo's bytes are not the tokenizer of such a model.
+            settings = settings | {"tokenizer_path": dataclasses.replace(settings["tokenizer_path"], raw="")}
     if text_of(settings, "load_hf_model"):
         given = settings["load_hf_model"]
-        pretrained = Pretrained(model_location(given), text_of(settings, "hf_access_token")).pinned()
+        base = text_of(settings, "adapter_base_model") and model_location(settings["adapter_base_model"])
+        pretrained = Pretrained(model_location(given), text_of(settings, "hf_access_token"), base).pinned()
         shipped, model, named_by = model, _pretrained_model(pretrained), f"load_hf_model={given.raw}"
         if differing := [key for key in shipped if canonical(shipped[key].raw) != canonical(model[key].raw)]:
-            logger.warning(f"{named_by} wins over model_name={name}, which has another {', '.join(differing)}.")
+            conflict = f"model_name={name} has another {', '.join(differing)} than {named_by}"
+            if is_meant(settings, "model_name", given):
+                raise ConfigError(f"{conflict}. Leave model_name out; run_name names the run.")
+            logger.warning(f"{conflict}, which wins.")
         settings = settings | {"load_hf_model": dataclasses.replace(given, raw=pretrained.name)}
+        settings |= _adapter_settings(settings, pretrained, int(str(model["base_num_decoder_layers"].raw)))
         if settings["tokenizer_path"].is_shipped or not text_of(settings, "tokenizer_path"):
-            settings["tokenizer_path"] = settings["load_hf_model"]
+            owner = pretrained if pretrained.base is pretrained or pretrained.has_any(_TOKENIZERS) else pretrained.base
+            settings["tokenizer_path"] = dataclasses.replace(given, raw=owner.name)
     may_differ = canonical(text_of(settings, "override_model_config"))
     for key in sorted(model.keys() & settings.keys()):
-        if settings[key].is_shipped or canonical(settings[key].raw) == canonical(model[key].raw):
+        if settings[key].is_shipped:
+            continue
+        if canonical(settings[key].raw) == canonical(model[key].raw):
+            del model[key]  # So that it is still known as the user's.
             continue
         conflict = f"{shown(key, settings[key])} disagrees with {named_by}, which has {model[key].raw}."
         if may_differ:
             del model[key]
-        elif key in explicit:
+        elif key in explicit or is_meant(settings, key, given):
             raise ConfigError(f"{conflict} Add override_model_config=true if you mean it.")
         else:
             logger.warning(f"{conflict} The model wins, unless override_model_config=true.")
     return settings | model
+
+
+def _adapter_settings(settings: Settings, pretrained: Pretrained, layers: int) -> Settings:
+    """Its base, pinned. With its own lora_rank it is trained further, so it gives the LoRA keys that are unset."""
+    if not pretrained.adapter:
+        return {}
+    found = {}
+    if pretrained.base is not pretrained:
+        found["adapter_base_model"] = dataclasses.replace(settings["load_hf_model"], raw=pretrained.base.name)
+    keys = pretrained.adapter.lora_keys(layers)
+    if keys and canonical(text_of(settings, "lora_rank")) == keys["lora_rank"]:
+        found |= _as_settings({key: keys[key] for key in keys.keys() - settings.keys()}, f"adapter {pretrained.name}")
+    return found
 
 
 def model_location(setting: Setting) -> str:
@@ -55,8 +83,12 @@ def _shipped_model(name: str) -> Settings:
 
 
 def _pretrained_model(pretrained: Pretrained) -> Settings:
-    origin = f"config.json of {pretrained.name}"
+    origin = f"config.json of {pretrained.base.name}"
+    return _as_settings(settings_from_transformers(pretrained.config(), f"The {origin}"), origin)
+
+
+def _as_settings(values: dict[str, Any], origin: str) -> Settings:
     return {
-        key: Setting(list(value) if isinstance(value, tuple) else str(value), origin, Path.cwd())
-        for key, value in settings_from_transformers(pretrained.config(), f"The {origin}").items()
+        key: Setting(list(value) if isinstance(value, tuple | list) else str(value), f"{OF_MODEL}{origin}", Path.cwd())
+        for key, value in values.items()
     }

@@ -1,13 +1,17 @@
-"""The model that `load_hf_model` names: its folder, and its JSON files."""
+"""The model that `load_hf_model` names: its folder and its JSON files, and for an adapter its base."""
 
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxdata.errors import ConfigError
+from maxdata.config.adapter import CONFIG_FILE, WEIGHTS_FILE, Adapter
+from maxdata.config.paths import path_or_hub_name
+from maxdata.config.schema import Config
+from maxdata.errors import ConfigError, is_outage
 from maxdata.storage import is_url
 from maxdata.storage.hub_models import fetch_model_files
 
@@ -16,6 +20,11 @@ from maxdata.storage.hub_models import fetch_model_files
 class Pretrained:
     name: str  # An absolute folder, or a hub name, perhaps with @revision.
     token: str = dataclasses.field(default="", repr=False)
+    base_name: str = ""  # If it is an adapter: its base, in place of the one that it names.
+
+    @classmethod
+    def of(cls, config: Config) -> "Pretrained":
+        return cls(config.model.load_hf_model, config.data.hf_access_token, config.model.adapter_base_model)
 
     def fetch(self, files: Sequence[str], are_large: bool = False) -> Path:
         """The folder that holds those of the files that the model has."""
@@ -35,12 +44,64 @@ class Pretrained:
 
     def pinned(self) -> "Pretrained":
         """At the commit that its revision names now."""
-        folder = self.fetch(["config.json"])
+        folder = self.fetch(["config.json", CONFIG_FILE])
         name = self.name if os.path.isabs(self.name) else f"{self.name.partition('@')[0]}@{folder.name}"
         return dataclasses.replace(self, name=name)
 
+    @functools.cached_property
+    def _adapter_config(self) -> dict[str, Any] | None:
+        return self.read_own(CONFIG_FILE)
+
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        document = self._adapter_config
+        return None if document is None else Adapter.open(self.name, document, self.fetch([WEIGHTS_FILE], True))
+
+    @functools.cached_property
+    def base(self) -> "Pretrained":
+        """The whole model: this one, or that of an adapter. As in Transformers, one in its local folder comes first."""
+        document, folder = self._adapter_config, Path(self.name)
+        is_beside = (
+            folder.is_absolute() and (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))
+        )
+        if document is None or (is_beside and not self.base_name):
+            return self
+        named = self.base_name or self._named_base(document)
+        try:
+            if not named:
+                raise ConfigError(f"Its {CONFIG_FILE} has no base_model_name_or_path.")
+            base = Pretrained(named, self.token).pinned()
+            if base.read_own("config.json") is None:
+                raise ConfigError(f"{named} has no config.json.")
+        except ConfigError as error:
+            if is_outage(error):
+                raise
+            why = str(error).splitlines()[0].removeprefix("load_hf_model").lstrip("=: ")
+            raise ConfigError(
+                f"load_hf_model: the base model of the adapter {self.name} is missing. {why}\n"
+                "Give its folder or hub name in adapter_base_model."
+            ) from None
+        return base
+
+    def _named_base(self, document: dict[str, Any]) -> str:
+        """A relative path started where the adapter was trained, which is often the folder that holds it."""
+        name, revision = str(document.get("base_model_name_or_path") or ""), document.get("revision")
+        if not name:
+            return ""
+        is_local = os.path.isabs(self.name)
+        place = path_or_hub_name("load_hf_model", Path(self.name).parent if is_local else Path.cwd(), name)
+        return f"{place}@{revision}" if revision and not os.path.isabs(place) else place
+
+    def has_any(self, files: Sequence[str]) -> bool:
+        folder = self.fetch(files)
+        return any((folder / file).exists() for file in files)
+
     def read(self, file: str) -> dict[str, Any] | None:
-        """None if the model has no such file."""
+        """An adapter's own, or else its base's. None if there is no such file."""
+        document = None if file == "config.json" else self.read_own(file)
+        return self.base.read_own(file) if document is None else document
+
+    def read_own(self, file: str) -> dict[str, Any] | None:
         path = self.fetch([file]) / file
         try:
             document = json.loads(path.read_bytes())
@@ -54,8 +115,6 @@ class Pretrained:
 
     def config(self) -> dict[str, Any]:
         document = self.read("config.json")
-        if document is None and self.read("adapter_config.json"):
-            raise ConfigError(f"load_hf_model: {self.name} is only an adapter. Give a model that it is merged into.")
         if document is None:
             raise ConfigError(f"load_hf_model: {self.name} has no config.json. Give a model as Transformers saves it.")
-        return document
+        return self.adapter.applied_to(document) if self.adapter else document

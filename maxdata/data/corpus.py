@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from maxdata.config import DataConfig, SourceConfig
@@ -17,12 +17,14 @@ from maxdata.data.cookbook import Cookbook
 from maxdata.data.files.selection import real_paths
 from maxdata.data.files.sources import Recorded, find_files
 from maxdata.data.formats import File
+from maxdata.data.lanes import LANES
 from maxdata.data.mixture import Stage
+from maxdata.data.reading_keys import check_reading_keys
 from maxdata.data.recipe import Recipe
 from maxdata.data.splits import Splits
 from maxdata.data.tokenizers import Tokenizer
 from maxdata.data.windows import is_shuffled_whole
-from maxdata.errors import ConfigError
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.storage import Location, access, configure, join, locate
 
@@ -41,7 +43,8 @@ _ORDER_KEYS = (
 )
 _FIXED_BY_TRAINING = ("order_version", "cache_scope")
 _FEW_STREAMS, _LONG_STREAM_SPLITS = 8, 8
-_HELD_OUT_WINDOW_TOKENS_PER_SPLIT_BYTE = 8  # About 32 splits to a window.
+_SAMPLED_WINDOW_TOKENS_PER_SPLIT_BYTE = 8  # About 32 splits to a window.
+_WHOLE_SAMPLE_SPLITS = 512  # Evaluation files up to this size, 1 GiB by default, are all read for a sample.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Corpus:
     stages: Sequence[Stage]
     ledger_directory: Location | None = None  # A run's own. Without one, ledgers live in the cache.
     has_fitted_rows: bool = False  # They are not as long as sft.yml's shortest.
+    is_sampled: bool = False  # Only its first rows are evaluated, so those must stand for all.
 
     def names(self) -> list[str]:
         return [source.settings.name for source in self.sources]
@@ -99,12 +103,19 @@ class Corpus:
             return None
 
     def config_of(self, source: SourceFiles) -> DataConfig:
-        """A held-out share is sampled from all over its source, in windows that need little of that to be read."""
-        if self.role == "train" or not source.recipe.held_out_fraction:
+        """A sample is drawn from all over its source. From a large one, in windows that need little of it read."""
+        share = source.recipe.held_out_fraction
+        if self.role == "train" or not (share or self.is_sampled):
             return self.config
-        tokens = _HELD_OUT_WINDOW_TOKENS_PER_SPLIT_BYTE * self.config.data_split_bytes * source.recipe.held_out_fraction
+        tokens = _SAMPLED_WINDOW_TOKENS_PER_SPLIT_BYTE * self.config.data_split_bytes * (share or 1)
         order = {"enable_data_shuffling": True, "data_shuffle_seed": 0, "shuffle_window_tokens": int(tokens) + 1}
-        return self.config.model_copy(update=order)
+        return self.config.model_copy(update=order | {"enable_global_shuffle": not share and self._reads_whole(source)})
+
+    def _reads_whole(self, source: SourceFiles) -> bool:
+        """A few files that cannot be cut give a fair sample in no other way."""
+        size, splits = sum(file.size for file in source.files), source.splits(self.config)
+        is_uncut = splits.has_streams or len(splits) < LANES
+        return size <= _WHOLE_SAMPLE_SPLITS * self.config.data_split_bytes or (is_uncut and len(source.files) <= LANES)
 
     def settings_of(self, source: SourceFiles) -> dict[str, Any]:
         config = self.config_of(source)
@@ -160,8 +171,9 @@ def open_corpus(
     revisions = {} if revisions is None else revisions
     find = functools.partial(find_files, config, role, own_folders, revisions, recorded or [])
     listed = [(source, weights, *find(source)) for source, weights in weighted.items()]
-    shared = [source for source in training.sources if any(source.weights)] if training else []
-    listed += [(each.settings, [1.0], each.root, list(each.files)) for each in shared if each.recipe.held_out_fraction]
+    if training:
+        find = functools.partial(find_files, training.config, "train", own_folders, revisions)
+        listed += [(each.settings, [1.0], each.root, list(each.files)) for each in _holders(training, find)]
     # Lists and mixture files hold signed addresses too, and workers read neither.
     config = config.model_copy(update={"secrets": tuple(access.current().secrets.items())})
     if training:  # A held-out share must be cut as its run cuts it.
@@ -173,14 +185,51 @@ def open_corpus(
         for source, weights, root, files in listed
     ]
     if role == "train":
-        _check_held_out_files(sources, config)
+        _check_held_out_files(sources, sources, config)
+        if not recorded:  # A run that has begun keeps its settings.
+            check_reading_keys(config, [(source.settings, source.recipe) for source in sources])
     if role == "train" and config.enable_data_shuffling and not config.enable_global_shuffle:
         for source in sources:
             _warn_of_a_local_shuffle(source, config)
     return Corpus(config, role, cookbook, sources, [Stage(0, [source.weights[0] for source in sources])])
 
 
-def _check_held_out_files(sources: Sequence[SourceFiles], config: DataConfig) -> None:
+def resting_sources(config: DataConfig) -> list[SourceConfig]:
+    """Those that never have a weight, but whose held-out share is evaluated all the same."""
+    in_use, sources = sources_in_use(config), (_filled_in(source, config) for source in config.train_sources)
+    return [source for source in sources if source.held_out_fraction and source not in in_use]
+
+
+def _holders(training: Corpus, find: Callable[[Recorded, SourceConfig], tuple[str, list[File]]]) -> list[SourceFiles]:
+    """The sources of the config that hold a share out, in its order. Their weights have no say."""
+    config = training.config
+
+    def identity(source: SourceConfig) -> str:
+        return source.name if config.sources else source.files  # Names that maxdata made up may change.
+
+    known = {identity(source.settings): source for source in training.sources}
+    resting = []
+    for settings in resting_sources(config):
+        retired = known.get(identity(settings))
+        root, files = find([list(retired.files)] if retired else [], settings)
+        if retired:  # Its files and its share were fixed when it joined the run.
+            names = {file.name for file in retired.files}
+            settings = dataclasses.replace(retired.settings, files=settings.files)
+            files = [file for file in files if file.name in names]
+            if [(file.name, file.size) for file in files] != [(file.name, file.size) for file in retired.files]:
+                raise DataError(
+                    f"The files of source {settings.name} have changed, so its held-out share is no longer the same.\n"
+                    "Put them back, or remove the source."
+                )
+        resting.append(SourceFiles(settings, root, files, training.cookbook.recipe(settings, files), [0.0]))
+    _check_held_out_files(resting, training.sources, config)
+    holders = [*(source for source in training.sources if any(source.weights)), *resting]
+    places = {identity(source): place for place, source in enumerate(config.train_sources)}
+    holders.sort(key=lambda source: places.get(identity(source.settings), len(places)))
+    return [source for source in holders if source.recipe.held_out_fraction]
+
+
+def _check_held_out_files(holders: Sequence[SourceFiles], sources: Sequence[SourceFiles], config: DataConfig) -> None:
     """What one source holds out, another must not train on."""
 
     def paths(source: SourceFiles) -> set[str]:
@@ -189,7 +238,7 @@ def _check_held_out_files(sources: Sequence[SourceFiles], config: DataConfig) ->
     def documents(source: SourceFiles) -> dict[str, Any]:
         return source.recipe.identity() | {"held_out_fraction": 0}
 
-    for holder in (source for source in sources if source.recipe.held_out_fraction):
+    for holder in (source for source in holders if source.recipe.held_out_fraction):
         share = holder.recipe.held_out_fraction
         others = [
             each for each in sources if each.recipe.held_out_fraction < share or documents(each) != documents(holder)

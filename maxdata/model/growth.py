@@ -1,6 +1,9 @@
 """Makes room in a trained model for tokens that its tokenizer has gained."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
+import numpy as np
 
 from maxdata.model.lora import VOCABULARY_AXES, Weights
 
@@ -13,3 +16,13 @@ def grown(weights: Weights, vocab_size: int, mode: str = "mean") -> Weights:
         widths[VOCABULARY_AXES[name]] = (0, vocab_size - weight.shape[VOCABULARY_AXES[name]])
         larger[name] = jnp.pad(weight.astype(jnp.float32), widths, mode).astype(weight.dtype)
     return larger
+
+
+def with_rows(weights: Weights, rows: Mapping[str, tuple[list[int], np.ndarray]]) -> Weights:
+    """`rows` has, by weight, some tokens' ids and their new rows."""
+    changed = dict(weights)
+    for name, (ids, values) in rows.items():
+        weight, at = weights[name], np.array(ids, int)
+        values = values.astype(weight.dtype)
+        changed[name] = weight.at[:, at].set(values.T) if VOCABULARY_AXES[name] else weight.at[at].set(values)
+    return changed

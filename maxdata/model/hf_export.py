@@ -13,6 +13,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from maxdata.config import ModelConfig
+from maxdata.config.adapter import Adapter
 from maxdata.model.decoder import Parameters
 from maxdata.model.hf_import import INDEX_FILE, SINGLE_FILE
 from maxdata.model.lora import VOCABULARY_AXES, Weights, with_new_tokens
@@ -21,6 +22,7 @@ from maxdata.model.tensor_names import layer_name, places
 SHARD_BYTES = 4 * 10**9
 
 _FORMAT = {"format": "pt"}
+_KEPT_SETTINGS = ("lora_dropout",)  # Of an adapter. The export states all others.
 
 
 def write_model(config: ModelConfig, weights: Weights, folder: Path, dtype: str) -> None:
@@ -41,8 +43,10 @@ def write_model(config: ModelConfig, weights: Weights, folder: Path, dtype: str)
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def write_adapter(config: ModelConfig, parameters: Parameters, base: str, folder: Path, dtype: str) -> None:
-    """`base` is a folder, `name@revision` or empty."""
+def write_adapter(
+    config: ModelConfig, parameters: Parameters, base: str, folder: Path, dtype: str, source: Adapter | None = None
+) -> None:
+    """`base` is a folder, `name@revision` or empty. `source` is the adapter that was trained further, if any."""
     weights, adapters = with_new_tokens(config, *parameters)
     tensors = {
         f"base_model.model.{layer_name(config, layer)}.{module}.lora_{factor.upper()}.weight": matrix.T
@@ -50,7 +54,8 @@ def write_adapter(config: ModelConfig, parameters: Parameters, base: str, folder
         for factor, stacked in factors.items()
         for layer, matrix in enumerate(np.asarray(stacked))
     }
-    ids, token_modules = list(range(*config.new_token_ids or (0, 0))), {}
+    earlier_ids = (token for _, own in source.token_rows.values() for token in own) if source else ()
+    ids, token_modules = sorted({*range(*config.new_token_ids or (0, 0)), *earlier_ids}), {}
     for place in places(config, weights) if ids else ():
         if (name := place.path[0]) in VOCABULARY_AXES:
             module, rows = (
@@ -63,13 +68,15 @@ def write_adapter(config: ModelConfig, parameters: Parameters, base: str, folder
             token_modules[module.rpartition(".")[2]] = ids
     _save(tensors, folder / "adapter_model.safetensors", dtype)
     name, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
-    document = {
+    document = {key: value for key, value in source.document.items() if key in _KEPT_SETTINGS} if source else {}
+    document |= {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name or None,
         "revision": revision or None,
         "r": config.lora_rank,
-        "lora_alpha": config.lora_scale * config.lora_rank,
+        "lora_alpha": config.alpha,
+        "use_rslora": config.use_rslora,
         "target_modules": [module if config.is_gpt else module.partition(".")[2] for module in adapters],
         "fan_in_fan_out": config.is_gpt,
         "inference_mode": True,

@@ -13,10 +13,12 @@ import numpy as np
 import safetensors
 
 from maxdata.config import ModelConfig
+from maxdata.config.adapter import Adapter
 from maxdata.config.pretrained import Pretrained
 from maxdata.errors import ConfigError, DataError
+from maxdata.model.hf_adapter import with_adapter
 from maxdata.model.lora import Weights
-from maxdata.model.tensor_names import HEAD, Place, body_name, places
+from maxdata.model.tensor_names import HEAD, Place, full_name, places
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -25,14 +27,16 @@ _BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 _ROWS_COMPARED = 1024
 
 
-def import_weights(config: ModelConfig, pretrained: Pretrained, abstract: Weights) -> Weights:
-    """In the types and shardings of `abstract`."""
+def import_weights(config: ModelConfig, pretrained: Pretrained, abstract: Weights, adapter: Adapter | None) -> Weights:
+    """In the types and shardings of `abstract`, with the adapter merged in."""
     wanted = list(places(config, abstract))
     with contextlib.ExitStack() as files:
-        tensors = _open_tensors(_weight_files(pretrained), body_name(config), files)
+        tensors = _open_tensors(_weight_files(pretrained), config, files)
         if config.logits_via_embedding and HEAD in tensors:
-            head = tensors.pop(HEAD)
-            _check_tied(head, tensors.setdefault(wanted[0].tensor, head), pretrained)
+            tensors.setdefault(wanted[0].tensor, tensors[HEAD])
+        tensors = with_adapter(config, tensors, adapter, files) if adapter else tensors
+        if config.logits_via_embedding and HEAD in tensors:
+            _check_tied(tensors.pop(HEAD), tensors[wanted[0].tensor], pretrained)
         _check_fit(tensors, wanted, pretrained)
 
         def load(path: Any, weight: jax.ShapeDtypeStruct) -> jax.Array:
@@ -48,7 +52,7 @@ def _weight_files(pretrained: Pretrained) -> list[Path]:
     single = pretrained.fetch([SINGLE_FILE], are_large=True) / SINGLE_FILE
     if single.exists():
         return [single]
-    index = pretrained.read(INDEX_FILE)
+    index = pretrained.read_own(INDEX_FILE)
     if index is None:
         raise ConfigError(
             f"load_hf_model: {pretrained.name} has no {SINGLE_FILE} and no {INDEX_FILE}. Pickled weights, such as "
@@ -64,15 +68,18 @@ def _weight_files(pretrained: Pretrained) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _open_tensors(paths: Sequence[Path], body: str, files: contextlib.ExitStack) -> dict[str, Any]:
-    tensors = {}
+def _open_tensors(paths: Sequence[Path], config: ModelConfig, files: contextlib.ExitStack) -> dict[str, Any]:
+    tensors, stored_names = {}, dict[str, str]()
     for path in paths:
         try:
             file = files.enter_context(safetensors.safe_open(path, "np"))
         except (OSError, safetensors.SafetensorError) as error:
             raise DataError(f"Cannot read {path}: {error}.\nDownload or copy it again.") from None
-        for name in filter(lambda name: not _BUFFERS.search(name), file.keys()):
-            tensors[name if name == HEAD or name.startswith(f"{body}.") else f"{body}.{name}"] = file.get_slice(name)
+        for stored in filter(lambda stored: not _BUFFERS.search(stored), file.keys()):
+            name = full_name(config, stored)
+            if stored_names.setdefault(name, stored) != stored:
+                raise DataError(f"{path} holds two models: {stored} and {stored_names[name]} are both a {name}.")
+            tensors[name] = file.get_slice(stored)
     return tensors
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from maxdata.config import ModelConfig
+from maxdata.config.families import unwrapped
 from maxdata.model.lora import Weights
 
 HEAD = "lm_head.weight"
@@ -47,6 +48,15 @@ class Place:
 
 def body_name(config: ModelConfig) -> str:
     return "transformer" if config.is_gpt else "model"
+
+
+def full_name(config: ModelConfig, tensor: str) -> str:
+    """As a plain model of Transformers has it, whatever wrapped the one that was saved."""
+    return name if (name := unwrapped(tensor)) == HEAD else f"{body_name(config)}.{name}"
+
+
+def embedding_name(config: ModelConfig) -> str:
+    return f"{body_name(config)}.{_names(config)['embedding']}.weight"
 
 
 def layer_name(config: ModelConfig, layer: int) -> str:

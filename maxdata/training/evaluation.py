@@ -15,7 +15,7 @@ from maxdata.data.cache import Turns
 from maxdata.data.chat.row_length import with_fitted_rows
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.dataset import BatchDataset
-from maxdata.data.history import Phase
+from maxdata.data.history import History, Phase
 from maxdata.data.mixture import StagedMixture
 from maxdata.data.stream import Position
 from maxdata.distributed import cluster
@@ -35,7 +35,7 @@ from maxdata.training.trained_model import TrainedModel
 
 def eval_layout(config: BatchConfig, phase: Phase, training: BatchLayout) -> BatchLayout:
     """Sized by the devices that the run began with, so that `eval_steps` covers the same rows after a move."""
-    rows = -(-phase.batch_rows // config.gradient_accumulation_steps)
+    rows = -(-phase.batch_rows // phase.batch_keys["gradient_accumulation_steps"])
     if config.eval_per_device_batch_size:
         rows = whole_rows("eval_per_device_batch_size", config.eval_per_device_batch_size, phase.devices)
     return dataclasses.replace(
@@ -57,6 +57,11 @@ def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
         raise ConfigError("grain_eval_files is empty. Name the files to evaluate on.")
     key = "eval_per_device_batch_size" if config.batch.eval_per_device_batch_size else "per_device_batch_size"
     layout = BatchLayout(mesh, max(int(getattr(config.batch, key) * mesh.size), 1))
+    if config.evaluation.eval_steps > 0:  # The sample is so many of the run's batches, whatever devices there are now.
+        history = (
+            model.progress.history if model.progress else History().with_batches(0, 0, config.batch, data, mesh.size)
+        )
+        layout = eval_layout(config.batch, history.phases[-1], layout)
     revisions = model.folder.read_revisions() if model.folder else {}
     corpus = eval_corpus(config, revisions, follow_run(config, fits_rows=False)[0] if data.holds_out else None)
     if corpus:
@@ -71,7 +76,8 @@ def eval_corpus(config: Config, revisions: dict[str, str], training: Corpus | No
         return None
     # Starting workers for each evaluation would take longer than reading without them.
     data = config.data.model_copy(update={"grain_worker_count": 0})
-    return open_corpus(data, "eval", config.run.base_output_directory, revisions, training)
+    corpus = open_corpus(data, "eval", config.run.base_output_directory, revisions, training)
+    return dataclasses.replace(corpus, is_sampled=config.evaluation.eval_steps > 0)
 
 
 class Evaluator:

@@ -1,19 +1,23 @@
 """Loads weights from a pretrained model or a checkpoint. A LoRA checkpoint only points at its frozen weights."""
 
 import functools
+import zlib
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from maxdata.config import Config, ModelConfig
+from maxdata.config.adapter import Adapter
 from maxdata.config.pretrained import Pretrained
 from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters, abstract_parameters
-from maxdata.model.growth import grown
+from maxdata.model.growth import grown, with_rows
+from maxdata.model.hf_adapter import TokenRows, read_adapters, read_token_rows
 from maxdata.model.hf_import import import_weights
 from maxdata.model.lora import VOCABULARY_AXES, Weights, merged
 from maxdata.run.checkpoints.paths import find_checkpoint
@@ -22,7 +26,7 @@ from maxdata.storage import Location, locate
 
 
 class Loaded(NamedTuple):
-    parameters: Parameters  # With adapters only if the checkpoint's are those that the config asks for.
+    parameters: Parameters  # With adapters only if the stored ones are those that the config asks for.
     frozen: FrozenWeights | None  # Where the weights came from, if the config has LoRA.
 
 
@@ -32,9 +36,21 @@ def load_parameters(config: Config, checkpoint: Location | None, mesh: Mesh) -> 
     if checkpoint and progress and progress.frozen and saved_model(progress).adaptation() == config.model.adaptation():
         weights, adapters = frozen_weights(config, checkpoint, mesh), _restore(config.model, checkpoint, mesh)
         return Loaded(Parameters(weights, adapters), progress.frozen)
-    weights, fingerprint = _whole(config, checkpoint, mesh)
+    adapter = None if checkpoint else Pretrained.of(config).adapter
+    continued = adapter if adapter and adapter.is_continued_by(config.model) else None
+    weights, fingerprint = _whole(config, checkpoint, mesh, merges_adapter=not continued)
     frozen = FrozenWeights(str(checkpoint or ""), fingerprint) if config.model.lora_rank else None
-    return Loaded(Parameters(weights, {}), frozen)
+    return Loaded(Parameters(weights, _imported_adapters(config.model, continued, mesh) if continued else {}), frozen)
+
+
+def _imported_adapters(model: ModelConfig, adapter: Adapter, mesh: Mesh) -> Weights:
+    logger.info(f"The adapter {adapter.name} is trained further.")
+    abstract = abstract_parameters(model, mesh).adapters
+
+    def placed(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
+
+    return dict(jax.tree.map(placed, read_adapters(model, adapter, abstract), abstract))
 
 
 def frozen_weights(config: Config, checkpoint: Location, mesh: Mesh) -> Weights:
@@ -42,14 +58,20 @@ def frozen_weights(config: Config, checkpoint: Location, mesh: Mesh) -> Weights:
     progress = Progress.read(checkpoint)
     assert progress.frozen
     base = _find_base(config, checkpoint, progress.frozen) if progress.frozen.checkpoint else None
-    pretrained = config.model.load_hf_model or saved_model(progress).load_hf_model
-    weights, fingerprint = _whole(config.with_model(load_hf_model=pretrained), base, mesh)
-    if fingerprint != progress.frozen.fingerprint:
-        raise DataError(
-            f"The adapters in {checkpoint} were trained on other weights than {base or pretrained} holds.\n"
-            f"They need what {progress.frozen.checkpoint or saved_model(progress).load_hf_model} held then."
-        )
-    return weights
+    saved = saved_model(progress)
+    if not config.model.load_hf_model:
+        config = config.with_model(load_hf_model=saved.load_hf_model, adapter_base_model=saved.adapter_base_model)
+    adapter = None if base else Pretrained.of(config).adapter
+    # An adapter may have joined its base's folder after the run began, or been passed over by an earlier release.
+    for merges_adapter in (True, False) if adapter and not adapter.is_continued_by(saved) else (False,):
+        weights, fingerprint = _whole(config, base, mesh, merges_adapter)
+        if fingerprint == progress.frozen.fingerprint:
+            return weights
+        del weights
+    raise DataError(
+        f"The adapters in {checkpoint} were trained on other weights than {base or config.model.load_hf_model} holds."
+        f"\nThey need what {progress.frozen.checkpoint or saved.adapter_base_model or saved.load_hf_model} held then."
+    )
 
 
 def merge_adapters(model: ModelConfig, parameters: Parameters, dtype: str | None = None) -> Weights:
@@ -58,8 +80,8 @@ def merge_adapters(model: ModelConfig, parameters: Parameters, dtype: str | None
     return dict(cluster.starting_together(merge)(*parameters))
 
 
-def _whole(config: Config, checkpoint: Location | None, mesh: Mesh) -> tuple[Weights, int]:
-    """With any adapters merged in, and their fingerprint."""
+def _whole(config: Config, checkpoint: Location | None, mesh: Mesh, merges_adapter: bool) -> tuple[Weights, int]:
+    """With a checkpoint's adapters merged in, and their fingerprint. `merges_adapter` is about `load_hf_model`."""
     model, progress = config.model, Progress.read(checkpoint) if checkpoint else None
     if checkpoint and progress and progress.frozen:
         model = model.model_copy(update=lora_keys(progress))
@@ -67,17 +89,28 @@ def _whole(config: Config, checkpoint: Location | None, mesh: Mesh) -> tuple[Wei
         fingerprint = (progress.frozen.fingerprint + _fingerprint(adapters)) % 2**32  # A merge may round otherwise.
         return merge_adapters(model, Parameters(frozen_weights(config, checkpoint, mesh), adapters)), fingerprint
     logger.info(f"Loading weights from {checkpoint or model.load_hf_model}")
+    token_rows: TokenRows = {}
     if checkpoint and progress:
         stored = model.model_copy(update={"lora_rank": 0, "vocab_size": saved_model(progress).vocab_size})
         weights = _restore(stored, checkpoint, mesh)
     else:
-        pretrained = Pretrained(model.load_hf_model, config.data.hf_access_token)
+        pretrained = Pretrained.of(config)
         stored = model.model_copy(update={"vocab_size": min(pretrained.config()["vocab_size"], model.vocab_size or 0)})
-        weights = import_weights(stored, pretrained, abstract_parameters(stored, mesh).weights)
+        adapter = pretrained.adapter if merges_adapter else None
+        if adapter:
+            logger.info(f"The adapter is merged into the weights of {pretrained.base.name}.")
+        weights = import_weights(stored, pretrained.base, abstract_parameters(stored, mesh).weights, adapter)
+        token_rows = read_token_rows(model, pretrained.adapter) if pretrained.adapter else {}
     fingerprint = _fingerprint(weights)  # Before they grow, since a mean's rounding depends on the mesh.
     if stored.vocab_size != model.vocab_size:
         logger.info(f"The embedding grows from {stored.vocab_size:,} to {model.vocab_size:,} rows.")
         weights = grown_like(weights, abstract_parameters(model, mesh).weights)
+    if token_rows:
+        changed = {name: weights[name] for name in token_rows}
+        shardings = {name: weight.sharding for name, weight in changed.items()}
+        replace = jax.jit(functools.partial(with_rows, rows=token_rows), out_shardings=shardings)
+        weights = weights | dict(cluster.starting_together(replace)(changed))
+        fingerprint = (fingerprint + sum(zlib.crc32(rows.tobytes()) for _, rows in token_rows.values())) % 2**32
     return weights, fingerprint
 
 

@@ -1,0 +1,198 @@
+"""Refuses keys that the user has set to shape the model or the data, and that the other settings leave without effect.
+
+Keys that only tune something which is switched off, such as a checkpoint period without checkpoints, pass.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from maxdata.config.layers import Setting, Settings, text_of
+from maxdata.config.model import LLAMA3_ROPE_KEYS, Architecture
+from maxdata.config.pretrained import Pretrained
+from maxdata.config.schema import KEYS, Config, DataConfig
+from maxdata.config.values import canonical
+from maxdata.errors import ConfigError
+
+OF_MODEL = "the model's "  # The origin of a setting that a published model gave starts with this.
+
+_ROPE_KEYS = tuple(key for key in Architecture.model_fields if key.startswith("rope_"))
+_MIXTURE_KEYS = ("grain_train_mixture_config_path", "sources")
+_FILE_KEYS = ("grain_train_files", *_MIXTURE_KEYS)
+_HUB_KEYS = ("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_files", "hf_eval_split")
+_DEVICE_RAMP_KEYS = ("per_device_batch_size_start", "per_device_batch_size_increment")
+_GLOBAL_RAMP_KEYS = ("global_batch_size_start", "global_batch_size_increment")
+_ID_KEYS = ("document_separator_id", "token_dtype")
+# Whoever writes one of these asks for something, even with its default value.
+_NEVER_NEUTRAL = (*LLAMA3_ROPE_KEYS, "add_eos")
+_KEYS_OF_A_LISTING = 80
+
+
+class _Unused(NamedTuple):
+    keys: tuple[str, ...]
+    switches: tuple[str, ...]  # The keys whose values leave those without effect.
+    why: str
+
+
+def refuse_unused_keys(config: Config, given: Settings, trains: bool = True) -> None:
+    """`given` is what the user has set in this launch: nothing of a shipped config, nor of the run's saved one."""
+    given = {key: setting for key, setting in given.items() if not setting.origin.startswith(OF_MODEL)}
+    found = [
+        *_of_model(config),
+        *((*_of_files(config, given), *_of_rows(config), *_of_steps(config)) if trains else ()),
+    ]
+    mistakes: dict[str, str] = {}
+    for keys, switches, why in found:
+        overruling = max((given[key] for key in switches if key in given), key=lambda each: each.rank, default=None)
+        for key in keys:
+            if _asks_for_something(config, given, key) and not _is_overruled(given, key, overruling):
+                mistakes.setdefault(key, f"{key} ({given[key].origin}) has no effect: {why}.")
+    if mistakes:
+        raise ConfigError("\n".join(mistakes.values()))
+    if trains:
+        _check_demo_corpus(config.data, given)
+        _check_sources(config.data, given)
+
+
+def is_meant(settings: Settings, key: str, rival: Setting) -> bool:
+    """Whether the user chose this key knowing the rival: it is in no list of all keys, and in no weaker layer."""
+    return not _is_listed(settings, key) and not _is_overruled(settings, key, rival)
+
+
+def _is_listed(settings: Settings, key: str) -> bool:
+    """It stands in a file with all keys, such as a run's config.yml or MaxText's base.yml."""
+    file = _file_of(settings[key])
+    return bool(file) and sum(_file_of(other) == file for other in settings.values()) >= _KEYS_OF_A_LISTING
+
+
+def _file_of(setting: Setting) -> str:
+    return setting.origin.rpartition(", line ")[0]
+
+
+def _is_overruled(settings: Settings, key: str, switch: Setting | None) -> bool:
+    """The command line may switch off what a file has set up. A run's config.yml records what was, in effect or not."""
+    is_record = _file_of(settings[key]).endswith("/config.yml") and _is_listed(settings, key)
+    return is_record or (switch is not None and switch.rank > settings[key].rank)
+
+
+def _asks_for_something(config: Config, given: Settings, key: str) -> bool:
+    if key not in given or canonical(given[key].raw) is None:
+        return False
+    if key not in KEYS:  # MaxText's. Its rule has looked at the value.
+        return True
+    if key in (*_NEVER_NEUTRAL, "add_bos"):
+        return bool(getattr(config, key)) and not _is_listed(given, key)
+    is_demo = key == "grain_train_files" and _is_listed(given, key) and str(given[key].raw).endswith("/*.py")
+    return getattr(config, key) != KEYS[key].default and not is_demo
+
+
+def _of_model(config: Config) -> Iterator[_Unused]:
+    model, named = config.model, ("model_name", "load_hf_model")
+    if model.is_gpt:
+        yield _Unused(_ROPE_KEYS, ("decoder_block", *named), "decoder_block=gpt3 has no RoPE. Remove it")
+    if model.rope_type != "llama3.1":
+        yield _Unused(
+            LLAMA3_ROPE_KEYS,
+            ("rope_type", *named),
+            "it needs rope_type=llama3.1. For linear scaling, set rope_linear_scaling_factor",
+        )
+    if model.adapter_base_model and not (model.load_hf_model and Pretrained.of(config).adapter):
+        yield _Unused(("adapter_base_model",), ("load_hf_model",), "load_hf_model names no adapter. Remove it")
+
+
+def _of_files(config: Config, given: Settings) -> Iterator[_Unused]:
+    data, by_type = config.data, ("dataset_type", *_FILE_KEYS)
+    if data.dataset_type != "hf":
+        yield _Unused(_HUB_KEYS, by_type, "it is read only with dataset_type=hf. Add that, or remove the key")
+        if not text_of(given, "dataset_path") and data.dataset_type == "grain":
+            yield _Unused(("train_split",), by_type, "it is read only with dataset_type=hf or tfds")
+    if data.dataset_type != "grain":
+        keys = ("grain_train_files", "grain_eval_files")
+        keys += (*_MIXTURE_KEYS, "mixture_stages") if data.dataset_type == "synthetic" else ()  # type: ignore[assignment]
+        yield _Unused(keys, ("dataset_type",), f"dataset_type={data.dataset_type} does not read it. Remove one of them")
+    for key in (key for key in _MIXTURE_KEYS if getattr(data, key)):
+        replaced = ("grain_train_files", "hf_train_files", "train_split", *(() if data.eval_sources else _HUB_KEYS))
+        yield _Unused(replaced, (key,), f"{key} names the training files. Keep one of them")
+    sources = (*data.train_sources, *data.eval_sources)
+    if not any(source.hf_name or f"/{data.hf_name}/" in f"{source.files}/" for source in sources):
+        naming = ("hf_data_dir", "hf_train_files")
+        yield _Unused(("hf_name",), naming, "hf_data_dir or hf_train_files tells where the files are. Remove it")
+    if data.holds_out and not data.eval_sources:
+        pairs = {"eval_data_columns": "train_data_columns", "tokenize_eval_data": "tokenize_train_data"}
+        pairs |= {"eval_record_transform": "record_transform"}
+        differing = tuple(key for key, usual in pairs.items() if getattr(data, key) != getattr(data, usual))
+        yield _Unused(differing, ("grain_eval_files",), "a held-out share is read as its source is. Remove it")
+    if text_of(given, "attention_type") == "local_sliding" and not config.model.sliding_window_size:
+        yield _Unused(("attention_type",), ("sliding_window_size",), "local_sliding needs a sliding_window_size")
+    if canonical(text_of(given, "lora.enable_lora")) is False and config.model.lora_rank:
+        yield _Unused(("lora.enable_lora",), ("lora_rank",), "lora_rank switches LoRA on. Set lora_rank=0 instead")
+
+
+def _of_rows(config: Config) -> Iterator[_Unused]:
+    data = config.data
+    if data.dataset_type == "synthetic":  # It stands in for any data, in a command that is otherwise the same.
+        return
+    is_text = {_tokenizes(data, source.tokenize) for source in data.train_sources}
+    is_text |= {_tokenizes(data, data.tokenize_eval_data) for _ in data.eval_sources}
+    by_kind = ("tokenize_train_data", "sources")
+    if False not in is_text:
+        yield _Unused(_ID_KEYS, by_kind, "it is for records of ids. Add tokenize_train_data=false, or remove it")
+    if True not in is_text:
+        keys = ("add_bos", "add_eos", "special_tokens_in_text", "sft_train_on_completion_only", "sft_long_examples")
+        yield _Unused(keys, by_kind, "with tokenize_train_data=false, ids are used as they are. Remove it")
+    if not data.use_sft:
+        yield _Unused(("sft_train_on_completion_only", "sft_long_examples"), ("use_sft",), "it needs use_sft=true")
+    if data.chat_template:
+        yield _Unused(("chat_template_path",), ("chat_template",), "chat_template is set too. Keep one of them")
+    if data.text_delimiter:
+        yield _Unused(("text_split",), ("text_delimiter",), "text_delimiter is set too. Keep one of them")
+    if not data.packing:
+        yield _Unused(("grain_packing_type",), ("packing",), "it needs packing=true")
+    if not data.enable_data_shuffling:
+        yield _Unused(("data_shuffle_seed",), ("enable_data_shuffling",), "it needs enable_data_shuffling=true")
+    if data.enable_global_shuffle:
+        yield _Unused(("shuffle_window_tokens",), ("enable_global_shuffle",), "a global shuffle has no windows")
+    if data.on_bad_record != "skip":
+        yield _Unused(("max_bad_record_fraction",), ("on_bad_record",), "it needs on_bad_record=skip")
+
+
+def _of_steps(config: Config) -> Iterator[_Unused]:
+    batch, switch = config.batch, "enable_rampup_batch_size"
+    if not batch.enable_rampup_batch_size:
+        keys = ("global_rampup_samples", *_DEVICE_RAMP_KEYS, *_GLOBAL_RAMP_KEYS)
+        yield _Unused(keys, (switch,), f"it needs {switch}=true")
+    elif batch.global_batch_size:
+        why = "with global_batch_size, the ramp takes global_batch_size_start and global_batch_size_increment"
+        yield _Unused(_DEVICE_RAMP_KEYS, ("global_batch_size",), why)
+    else:
+        yield _Unused(_GLOBAL_RAMP_KEYS, ("global_batch_size",), "it needs global_batch_size")
+    if config.optimizer.lr_schedule_type != "wsd":
+        yield _Unused(("wsd_decay_steps_fraction",), ("lr_schedule_type",), "it needs lr_schedule_type=wsd")
+
+
+def _tokenizes(data: DataConfig, own: bool | None) -> bool:
+    return data.tokenize_train_data if own is None else own
+
+
+def _check_demo_corpus(data: DataConfig, given: Settings) -> None:
+    """A key that names files tells of a corpus of the user's, even if a script has left it empty."""
+    is_demo = [source.files.endswith("/*.py") for source in data.train_sources] == [True]
+    if (
+        data.dataset_type != "grain"
+        or not is_demo
+        or any(canonical(given[key].raw) for key in given.keys() & _FILE_KEYS)
+    ):
+        return
+    for key in sorted(given.keys() & {"dataset_path", "dataset_name"}):
+        raise ConfigError(f"{key} is read only with dataset_type=tfds. Add that, or set grain_train_files.")
+    for key in sorted(given.keys() & {*_MIXTURE_KEYS, "hf_path", "hf_train_files"}):
+        raise ConfigError(f"{key} ({given[key].origin}) is empty, so there is no data to train on. Name your files.")
+
+
+def _check_sources(data: DataConfig, given: Settings) -> None:
+    if "sources" not in given or _is_overruled(given, "sources", None):
+        return
+    for source in data.sources:
+        needs = dict.fromkeys(_ID_KEYS, "tokenize: false") if _tokenizes(data, source.tokenize) else {}
+        needs |= {"text_split": "no text_delimiter"} if source.text_delimiter else {}
+        for name in (name for name in needs if getattr(source, name) is not None):
+            raise ConfigError(f"{name} of source {source.name} has no effect: it needs {needs[name]}.")

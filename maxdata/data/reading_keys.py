@@ -1,0 +1,44 @@
+"""Refuses settings for reading that only the files show to be without effect."""
+
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from maxdata.config import DataConfig, SourceConfig
+from maxdata.data.recipe import Recipe
+from maxdata.errors import ConfigError
+
+# Each setting, its value when unset, and the kind of file that it is about.
+_BY_FORMAT = (
+    ("text_split", "file", "text"),
+    ("text_delimiter", "", "text"),
+    ("tsv_quoting", None, "tab-separated"),
+)
+
+
+def check_reading_keys(config: DataConfig, sources: Sequence[tuple[SourceConfig, Recipe]]) -> None:
+    """`sources` are those that are trained on, with all their settings filled in."""
+    _check_demo(config, [source for source, _ in sources])
+    own = {source.name: source for source in config.sources}
+    has_unseen_files = config.eval_sources or len(sources) < len(config.train_sources)
+    for key, unset, kind in _BY_FORMAT:
+        # A recipe's identity has a setting only if it bears on one of its formats.
+        unaffected = [source for source, recipe in sources if key not in recipe.identity()]
+        for source in unaffected:
+            if getattr(own.get(source.name), key, None) not in (None, unset):
+                raise ConfigError(f"Source {source.name} has {key}, but no {kind} file. Remove that setting.")
+        if getattr(config, key) != unset and len(unaffected) == len(sources) and not has_unseen_files:
+            formats = ", ".join(sorted({name for _, recipe in sources for name in recipe.formats}))
+            raise ConfigError(
+                f"{key} has no effect: it is for {kind} files, and the data is {formats}.\n"
+                "Remove it, or name the format in grain_file_type."
+            )
+
+
+def _check_demo(config: DataConfig, sources: Sequence[SourceConfig]) -> None:
+    """These keys describe records, which the demo's Python files do not have."""
+    if [source.files for source in sources] != [str(Path(sysconfig.get_path("stdlib"), "*.py"))]:
+        return
+    for key in ("use_sft", "train_data_columns", "tokenize_train_data"):
+        if getattr(config, key) != DataConfig.model_fields[key].default:
+            raise ConfigError(f"{key} is set, but grain_train_files is still the demo's corpus. Name your files there.")
