@@ -229,6 +229,10 @@ def train(*overrides, hosts=1, devices=1, status=0, **options):
     return run(train_command(*overrides, hosts=hosts, devices=devices), status, **options)
 
 
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def metrics(run_folder="out/run", having="learning/loss"):
     lines = Path(run_folder, "metrics.jsonl").read_text().split("\n")[:-1]
     return [entry for entry in map(json.loads, lines) if having in entry]

@@ -48,7 +48,7 @@ def test_a_disk_that_has_lost_its_server_is_an_outage_and_a_full_one_a_mistake(n
         raise OSError(getattr(errno, name), "no")
     sent = pickle.loads(pickle.dumps(failure.value))  # As from a loader's process.
     is_mistake = name in ("ENOSPC", "EACCES")
-    assert (sent.exit_status, "Make room" in str(sent)) == (2 if is_mistake else 1, is_mistake)
+    assert (sent.exit_status, "Make room" in str(sent)) == (2 if is_mistake else 1, name == "ENOSPC")
 
 
 @pytest.mark.parametrize(("fault", "status"), [(503, 1), (403, 2)])
@@ -126,14 +126,15 @@ from maxdata.run.checkpoints.saving import Checkpoints
 gcsfs.retry.is_retriable = lambda error: False  # Its pauses add up to half a minute.
 weights = {"a": jax.ShapeDtypeStruct((1,), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))}
 for folder in map(locate, sys.argv[1:]):
+    config = load_config("base.yml", f"base_output_directory={folder}")
     for act in (Checkpoints, lambda *_: restore_weights(folder / "0", weights)):
         try:
-            act(folder, load_config().checkpoint, print)
+            act(config, print, False)
         except MaxdataError as error:
             print(error.exit_status, type(error).__name__)
     context = {"gcs_request_retries": {"max_retries": 1, "initial_delay": "1ms"}}
     store = tensorstore.KvStore.open({"driver": "gcs", "bucket": "bucket", "context": context}).result()
-    error = told(store.write(folder.name, "a").exception(), "", "")
+    error = told(store.write(folder.name, "a").exception(), "")
     print(error.exit_status, type(error).__name__)
 """
 

@@ -15,6 +15,7 @@ from maxdata import create_mesh, load_config
 from maxdata.config.schema import MESH_AXES
 from maxdata.data.gather import gather
 from maxdata.distributed.layout import BatchLayout
+from maxdata.run.schedule import Schedule
 from maxdata.training.optimizer import apply_gradients, initial_state, round_stochastically, weight_names
 from maxdata.training.step import Programs
 
@@ -113,7 +114,13 @@ def test_the_rounding_is_the_same_on_every_mesh_and_new_for_each_step_weight_and
     def updated(spec=(), step=0, seed=0):
         params = jax.device_put(ones, jax.NamedSharding(create_mesh(config), jax.P(*spec)))
         state = dataclasses.replace(initial_state(params, config.optimizer), step=jnp.array(step))
-        update = jax.jit(lambda state: apply_gradients(state, state.params, config.optimizer, 10, seed)[0].params)
+        update = jax.jit(
+            lambda state: (
+                apply_gradients(state, state.params, config.optimizer, Schedule.of(config.optimizer, 10), seed)[
+                    0
+                ].params
+            )
+        )
         return jax.device_get(update(state))
 
     whole = updated()

@@ -13,7 +13,8 @@ from maxdata.data.blocks import UNTRAINED
 from maxdata.data.digest import digest_lanes, format_digest
 from maxdata.data.gather import gather
 from maxdata.distributed.layout import BatchLayout
-from maxdata.training.optimizer import apply_gradients, initial_state, learning_rate
+from maxdata.run.schedule import Schedule
+from maxdata.training.optimizer import apply_gradients, initial_state
 from maxdata.training.step import Programs
 
 LENGTH = 512
@@ -108,9 +109,10 @@ def test_the_digest_tells_batches_apart():
 
 def test_updates_equal_optaxs_adamw_with_clipping_and_a_mask():
     config = configure("adamw_mask=[norm]", "learning_rate=0.1", "adam_weight_decay=0.3").optimizer
+    schedule = Schedule.of(config, 10)
     params = {"head": jnp.arange(1.0, 5.0), "final_norm": {"scale": jnp.ones(3)}}
     adamw = optax.adamw(
-        lambda step: learning_rate(step, config, 10),
+        lambda step: schedule.rate(step, jnp),
         b2=0.95,
         weight_decay=0.3,
         mask={"head": True, "final_norm": {"scale": False}},
@@ -121,7 +123,7 @@ def test_updates_equal_optaxs_adamw_with_clipping_and_a_mask():
         gradients = jax.tree.map(lambda weight, step=step: jnp.sin(weight + step) * 3 ** (step % 3 - 1), params)
         updates, reference_state = reference.update(gradients, reference_state, params)
         params = optax.apply_updates(params, updates)
-        state, metrics = apply_gradients(state, gradients, config, 10)
+        state, metrics = apply_gradients(state, gradients, config, schedule)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), state.params, params)
         assert metrics["learning/grad_norm"] == pytest.approx(min(1, metrics["learning/raw_grad_norm"]))
 
@@ -132,11 +134,14 @@ def test_updates_equal_optaxs_adamw_with_clipping_and_a_mask():
         ([], {0: 0, 5: 0.5, 10: 1, 40: 0.1 + 0.45 * (1 + math.cos(math.pi * 30 / 89)), 99: 0.1, 500: 0.1}),
         (["lr_schedule_type=wsd"], {10: 1, 90: 1, 93: 0.7, 99: 0.1, 500: 0.1}),
         (["lr_schedule_type=wsd", "wsd_decay_style=cosine"], {90: 1, 93: 0.775, 99: 0.1}),
+        (["lr_schedule_type=linear", "warmup_steps=9"], {0: 0, 3: 1 / 3, 9: 1, 54: 0.55, 99: 0.1}),
+        (["lr_schedule_type=constant", "warmup_steps=0"], {0: 1, 99: 1, 500: 1}),
+        (["lr_schedule_type=wsd", "warmup_steps=95"], {19: 0.2, 95: 1, 97: 0.55, 99: 0.1}),
         (["learning_rate_schedule_steps=100"], {99: 0.1, 100: 0}),
     ],
 )
 def test_schedules(overrides, rates):
     config = configure("learning_rate=1", *overrides).optimizer
-    assert {step: float(learning_rate(jnp.array(step), config, 100)) for step in rates} == pytest.approx(
+    assert {step: float(Schedule.of(config, 100).rate(jnp.array(step), jnp)) for step in rates} == pytest.approx(
         rates, abs=1e-6
     )

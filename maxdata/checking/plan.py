@@ -38,7 +38,9 @@ class Plan:
         lasts = steps_of_data(self.corpus, self.history, epoch_rows) if self.corpus else None
         steps = None
         if lasts or asked_steps(self.config, self.history) is not None:
-            config, steps, _ = plan_length(self.config, self.history, self.saved, self.origin.is_branch, lambda _: lasts)
+            config, steps, _ = plan_length(
+                self.config, self.history, self.saved, self.origin.is_branch, lambda _: lasts
+            )
             steps = min(steps, lasts or steps)
             tell_changes(self.origin, config, self.steps_done)
         if not self.corpus:
@@ -64,7 +66,9 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
     check_wandb(config.observing)
     check_place(config)
     folder = RunFolder(config.run.directory)
-    launch = falling_back(folder, lambda damaged: validate_launch(config, damaged, lambda saved: devices(saved).count, False))
+    launch = falling_back(
+        folder, lambda damaged: validate_launch(config, damaged, lambda saved: devices(saved).count, False)
+    )
     origin, saved = launch.origin, launch.saved
     checkpoint = origin.state or origin.weights
     frozen = Progress.read(checkpoint).frozen if checkpoint else None
@@ -73,7 +77,9 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
     elif frozen or not checkpoint:
         check_weights_exist(config.model.load_hf_model)
     if launch.corpus and saved and origin.folder and saved.history.phases[-1].num_epoch != config.data.num_epoch:
-        _check_position(dataclasses.replace(origin.folder.with_ledgers(launch.corpus), stages=launch.history.stages), saved)
+        _check_position(
+            dataclasses.replace(origin.folder.with_ledgers(launch.corpus), stages=launch.history.stages), saved
+        )
     return Plan(launch.config, launch.corpus, launch.revisions, devices(saved), launch.history, origin, saved)
 
 

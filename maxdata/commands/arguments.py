@@ -22,7 +22,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--step",
         type=_checkpoints,
         metavar="N | best | N,N,...",
-        help="one of the run's checkpoints, the best by evaluation loss, or the average of several; default: the newest",
+        help="a checkpoint of the run, the best by evaluation loss, or the average of several; default: the newest",
     )
 
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from maxdata.commands.arguments import add_config_arguments, config_from, path_and_overrides, trained_config_from
+from maxdata.commands.arguments import add_config_arguments, config_from, trained_config_from
 from maxdata.config import Config
 from maxdata.errors import ConfigError
 from maxdata.log import logger, printable

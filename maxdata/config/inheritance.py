@@ -1,6 +1,7 @@
 """Lays a launch's settings over those of the run that it resumes, branches from, or takes its weights from."""
 
 import dataclasses
+import os
 from typing import NamedTuple
 
 from maxdata.config.layers import Settings, text_of
@@ -64,15 +65,24 @@ def inherit(from_files: Settings, explicit: Settings, resumes: bool) -> Inherita
     own = {key: setting for key, setting in from_files.items() if not setting.is_shipped}
     settings = shipped | saved | own | explicit
     settings |= same_model(settings, saved)
+    if "model_name" in saved and not text_of(settings, "run_name"):  # It must not rename the run.
+        name = os.environ.get("JOBSET_NAME") or text_of(own | explicit, "model_name") or "default"
+        settings["run_name"] = dataclasses.replace(saved["model_name"], raw=name)
     before = saved | {key: setting for key, setting in own.items() if setting.is_saved}
-    return Inheritance(with_saved_model(without_replaced(settings, before, shipped), explicit, before), source, copied_keys)
+    return Inheritance(
+        with_saved_model(without_replaced(settings, before, shipped), explicit, before), source, copied_keys
+    )
 
 
 def with_saved_model(settings: Settings, explicit: Settings, saved: Settings) -> Settings:
     """A run's architecture beats that of the model which it named, since its weights were trained so."""
     is_same = (text_of(settings, "model_name") or "default") in ("default", text_of(saved, "model_name"))
     is_same &= not text_of(settings, "load_hf_model") or bool(same_model(settings, saved))
-    kept = {key: settings[key] for key in Architecture.model_fields if is_same and key in settings and settings[key].is_saved}
+    kept = {
+        key: settings[key]
+        for key in Architecture.model_fields
+        if is_same and key in settings and settings[key].is_saved
+    }
     return with_model({key: each for key, each in settings.items() if key not in kept}, explicit) | kept
 
 

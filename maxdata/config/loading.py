@@ -11,13 +11,14 @@ import yaml
 
 from maxdata.config import maxtext, saved_runs
 from maxdata.config.checks import check_across_sections
+from maxdata.config.inheritance import inherit, with_saved_model, without_replaced
 from maxdata.config.layers import Setting, Settings, add_secrets, read_layers, shown
 from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
-from maxdata.config.inheritance import inherit, with_saved_model, without_replaced
 from maxdata.config.paths import resolve_paths
 from maxdata.config.row_length import published_sizes, row_length
 from maxdata.config.schema import KEYS, SECTIONS, Config, ModelConfig
 from maxdata.config.tfds import with_tfds_files
+from maxdata.config.unused_keys import refuse_unused_keys
 from maxdata.config.values import canonical, for_type
 from maxdata.errors import ConfigError
 from maxdata.storage import Access, configure
@@ -45,14 +46,18 @@ def load_trained_config(path: str | os.PathLike[str], *overrides: str) -> tuple[
     shipped = {key: setting for key, setting in from_files.items() if setting.is_shipped}
     settings = without_replaced(settings | saved_runs.same_model(settings, saved), saved, shipped)
     settings = with_saved_model(settings, explicit, saved)
-    return saved_runs.with_copies(_validate(settings, trains=False), folder), place
+    config = _validate(settings, trains=False)
+    refuse_unused_keys(config, explicit, trains=False)
+    return saved_runs.with_copies(config, folder), place
 
 
 def saved_values(config: Config) -> dict[str, Any]:
     """Every key with its resolved value, but for those that were given as `auto`."""
     values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
     values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
-    values |= dict.fromkeys(config.run.automatic | ({"max_target_length"} if config.data.longest_row else set()), "auto")
+    values |= dict.fromkeys(
+        config.run.automatic | ({"max_target_length"} if config.data.longest_row else set()), "auto"
+    )
     if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
         del values["tokenizer_path"]
     if config.model.load_hf_model and not config.model.override_model_config:
@@ -113,6 +118,7 @@ def _validate(settings: Settings, trains: bool) -> Config:
     config = Config(**sections)
     if trains:
         given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
+        refuse_unused_keys(config, {key: setting for key, setting in settings.items() if setting.rank > 1})
         check_across_sections(config, given)
         if config.checkpoint.keep_best_checkpoint and config.evaluation.eval_interval <= 0:
             raise ConfigError("keep_best_checkpoint goes by the evaluation loss, so it needs an eval_interval.")

@@ -12,7 +12,9 @@ _UNSTATED_CONTEXT = 8192
 def published_sizes(values: dict[str, Any]) -> dict[str, Any]:
     if not values.get("load_hf_model"):
         return {}
-    document = Pretrained(values["load_hf_model"], values.get("hf_access_token", "")).config()
+    document = Pretrained(
+        values["load_hf_model"], values.get("hf_access_token", ""), values.get("adapter_base_model", "")
+    ).config()
     context = document.get("max_position_embeddings")
     is_stated = isinstance(context, int) and context > 0
     return {"published_vocab_size": document["vocab_size"], "published_context": context if is_stated else None}

@@ -45,7 +45,12 @@ def same_model(settings: Settings, saved: Settings) -> Settings:
         was,
         was.split("@")[0],
     )
-    return {"load_hf_model": saved["load_hf_model"]} if is_same else {}
+    base = (
+        {"adapter_base_model"}
+        if text_of(saved, "adapter_base_model") and "adapter_base_model" not in settings
+        else set()
+    )
+    return {key: saved[key] for key in {"load_hf_model"} | base} if is_same else {}
 
 
 def find_trained(settings: Settings) -> tuple[WeightsPlace, Settings, Location | None]:
@@ -126,7 +131,12 @@ def with_copies(config: Config, folder: Location | None, keys: set[str] | None =
     """`keys` limits which copies are taken."""
     copies = read_copies(folder) if folder else {}
     for key, field in _COPY_FIELDS.items():
-        if folder and key in copies and (keys is None or key in keys) and getattr(config, key) in copies[key]["originals"]:
+        if (
+            folder
+            and key in copies
+            and (keys is None or key in keys)
+            and getattr(config, key) in copies[key]["originals"]
+        ):
             config = config.with_data(**{field: str(folder / copies[key]["file"])})
     return config
 
@@ -136,7 +146,9 @@ def _kept(saved: Settings, settings: Settings) -> Settings:
     if not canonical(text_of(saved, "use_sft")):  # Any model may be evaluated on chats.
         left_out |= {"use_sft", "sft_train_on_completion_only"}
     of_the_model = {"tokenizer_path": Setting("", "the run", Path.cwd(), is_saved=True)} if saved else {}
-    return of_the_model | {key: dataclasses.replace(saved[key], is_saved=True) for key in (saved.keys() & _KEPT) - left_out}
+    return of_the_model | {
+        key: dataclasses.replace(saved[key], is_saved=True) for key in (saved.keys() & _KEPT) - left_out
+    }
 
 
 def _steps_in(checkpoints: Location) -> list[Location]:
@@ -145,14 +157,20 @@ def _steps_in(checkpoints: Location) -> list[Location]:
         with contextlib.suppress(NotADirectoryError):
             names = {each.name for each in checkpoints.iterdir()} if checkpoints.is_dir() else set()
             steps = [checkpoints / name for name in sorted(filter(str.isdecimal, names), key=int, reverse=True)]
-            return [step for step in steps if f".{step.name}.unfinished" not in names or (step / "commit_success.txt").exists()]
+            return [
+                step
+                for step in steps
+                if f".{step.name}.unfinished" not in names or (step / "commit_success.txt").exists()
+            ]
         return []
     except OSError as error:
         raise DataError(f"Cannot read {checkpoints.parent}: {error.strerror}. Check base_output_directory.") from None
 
 
 def _as_settings(values: dict[str, Any], checkpoint: Location) -> Settings:
-    return {key: Setting(_as_raw(values[key]), str(checkpoint), Path.cwd(), is_saved=True) for key in values if key in KEYS}
+    return {
+        key: Setting(_as_raw(values[key]), str(checkpoint), Path.cwd(), is_saved=True) for key in values if key in KEYS
+    }
 
 
 def _as_raw(value: Any) -> Raw:

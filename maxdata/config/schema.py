@@ -23,6 +23,7 @@ from maxdata.config.mixture import (
 from maxdata.config.model import ModelConfig
 from maxdata.config.runtime import ObservingConfig, RuntimeConfig
 from maxdata.config.section import (
+    MOST_STEPS,
     Count,
     CountOrOff,
     Decay,
@@ -36,7 +37,6 @@ from maxdata.config.section import (
     Size,
     Steps,
     Tokens,
-    MOST_STEPS,
     Vocabulary,
     key,
 )

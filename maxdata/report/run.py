@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +19,9 @@ from maxdata.errors import DataError, MaxdataError
 from maxdata.log import logger
 from maxdata.report.documents import RowText, read_row, require_place, sample_lengths
 from maxdata.report.metrics import Metrics, read_metrics
+from maxdata.run.changes import Change
 from maxdata.run.folder import RunFolder
 from maxdata.run.replay import follow_run
-from maxdata.run.changes import Change
 from maxdata.storage import Location
 
 SPIKES_WITH_TEXT, ROWS_PER_SPIKE = 20, 3

@@ -30,7 +30,11 @@ def find_changes(before: dict[str, Any], config: Config, step: int, is_branch: b
         passed_over |= {"data_cache_dir"}
     defaults = {key: KEYS[key].default for key in now.keys() - {"vocab_size"} if not KEYS[key].is_required()}
     was = json.loads(json.dumps(defaults | before, default=str)) if before else {}
-    return [Change(step, key, was[key], now[key]) for key in now if key not in passed_over and was.get(key, now[key]) != now[key]]
+    return [
+        Change(step, key, was[key], now[key])
+        for key in now
+        if key not in passed_over and was.get(key, now[key]) != now[key]
+    ]
 
 
 def last_change_of(keys: Collection[str], changes: list[Change]) -> int:

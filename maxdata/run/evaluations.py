@@ -12,7 +12,11 @@ from maxdata.run.growing_files import lines_from_the_end
 LOSS = "eval/avg_loss"
 
 # Losses from before a change to one of these are of other text.
-_EVALUATED_KEYS = {key for key in KEYS if "eval" in key.split("_")} - {"eval_interval", "eval_start_step", "target_eval_loss"}
+_EVALUATED_KEYS = {key for key in KEYS if "eval" in key.split("_")} - {
+    "eval_interval",
+    "eval_start_step",
+    "target_eval_loss",
+}
 
 
 class Evaluation(NamedTuple):

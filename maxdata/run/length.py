@@ -98,8 +98,10 @@ def count_steps(corpus: Corpus, history: History, stream: Stream, most: int | No
         logger.info("Counting rows, so that the schedule has a length. Set steps to start at once.")
         return history.steps_for(stream.count_rows())
     stream.position(0)
-    in_use = (source if any(files.weights) else None for source, files in zip(stream.sources, corpus.sources, strict=True))
-    estimate = steps_of_data(corpus, history, [source and source.likely_epoch_rows() for source in in_use])
+    in_use = (
+        source if any(files.weights) else None for source, files in zip(stream.sources, corpus.sources, strict=True)
+    )
+    estimate = steps_of_data(corpus, history, [source.likely_epoch_rows() if source else None for source in in_use])
     if estimate and estimate > _ESTIMATE_MARGIN * most:
         return None
     if not all(source.epoch_rows for source in stream.sources):
@@ -145,7 +147,8 @@ def _checked(length: Length) -> Length:
     curve = length.schedule.curve
     if curve.is_fixed and curve.length < length.steps:
         logger.warning(
-            f"learning_rate_schedule_steps={curve.length} is less than steps={length.steps}: the rate is 0 from there on."
+            f"learning_rate_schedule_steps={curve.length} is less than steps={length.steps}: "
+            "the rate is 0 from there on."
         )
     if curve.warmup_steps > curve.length:
         logger.warning(f"warmup_steps={curve.warmup_steps} is more than the schedule's {curve.length} steps.")

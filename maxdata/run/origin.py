@@ -1,21 +1,21 @@
 """What a launch takes over from a checkpoint."""
 
 import dataclasses
-
 from typing import Any
+
 from maxdata.config import Config, ModelConfig, OptimizerConfig
 from maxdata.config.saved_runs import within_runs
-from maxdata.log import logger
-from maxdata.run.schedule import Curve, Schedule
-from maxdata.run.tokenizer_check import check_new_tokens, check_tokenizer
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.errors import ConfigError, DataError
+from maxdata.log import logger
 from maxdata.run.checkpoints.paths import find_checkpoint
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress, read_fitting, saved_model
+from maxdata.run.schedule import Curve, Schedule
+from maxdata.run.tokenizer_check import check_new_tokens, check_tokenizer
 from maxdata.storage import Location, locate
 
 

@@ -65,7 +65,9 @@ def saved_model(progress: Progress) -> ModelConfig:
 
 
 def lora_keys(progress: Progress) -> dict[str, Any]:
-    return saved_model(progress).model_dump(include={"lora_rank", "lora_alpha", "lora_target_modules", "new_token_ids"})
+    return saved_model(progress).model_dump(
+        include={"lora_rank", "lora_alpha", "lora_target_modules", "use_rslora", "new_token_ids"}
+    )
 
 
 def read_fitting(checkpoint: Location, model: ModelConfig, with_adapters: bool, least_vocab_size: int) -> Progress:

@@ -72,13 +72,17 @@ class Schedule:
 
     @classmethod
     def from_document(cls, curve: Any, longest_run: int, transition: Any, cooldown: Any) -> "Schedule":
-        return cls(Curve(**curve), longest_run, transition and Transition(**transition), cooldown and Cooldown(**cooldown))
+        return cls(
+            Curve(**curve), longest_run, transition and Transition(**transition), cooldown and Cooldown(**cooldown)
+        )
 
     def rate(self, step: Any, xp: Any = np) -> Any:
         """`xp` is NumPy, or jax.numpy within a step. This holds from the step at which it was planned."""
         if cooldown := self.cooldown:
             share = _decayed(step, cooldown.start, cooldown.stop, cooldown.is_cosine, xp)
-            return xp.where(step < cooldown.stop - 1, cooldown.rate + (cooldown.final - cooldown.rate) * share, cooldown.final)
+            return xp.where(
+                step < cooldown.stop - 1, cooldown.rate + (cooldown.final - cooldown.rate) * share, cooldown.final
+            )
         curve, transition = self.curve, self.transition
         share = 0 if curve.decay_start is None else _decayed(step, curve.decay_start, curve.length, curve.is_cosine, xp)
         rate = curve.peak + (curve.final - curve.peak) * share
@@ -110,7 +114,9 @@ class Schedule:
         if curve == self.curve and not self.cooldown:
             return self
         last, steps = step - 1, curve.warmup_steps
-        if last < min(self.curve.warmup_steps, steps / 2):  # The warm-up has only begun, and ends where the new one does.
+        if last < min(
+            self.curve.warmup_steps, steps / 2
+        ):  # The warm-up has only begun, and ends where the new one does.
             steps -= last
         elif steps < curve.length:
             steps = min(steps, curve.length - step)

@@ -4,20 +4,13 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection
-from pathlib import Path
 
 import jax
 
 from maxdata.config import Config, saved_values
-from maxdata.run.changes import Change, find_changes
-from maxdata.run.copies import Copy
-from maxdata.run.length import count_steps, plan_length
-from maxdata.run.validation import Validated, validate_launch
 from maxdata.data.accounting import Trained
 from maxdata.data.cache import Turns
-from maxdata.data.chat.row_length import with_fitted_rows
-from maxdata.data.corpus import Corpus, open_corpus, sources_in_use
-from maxdata.data.files import hub
+from maxdata.data.corpus import Corpus, open_corpus
 from maxdata.data.history import History, Phase
 from maxdata.data.manifest import Manifest
 from maxdata.data.order.correction import with_successors
@@ -26,11 +19,14 @@ from maxdata.distributed import cluster
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.run.agreement import corpus_facts, require_same
-from maxdata.run.checkpoints.damage import check_records
+from maxdata.run.changes import Change, find_changes
 from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.copies import Copy
 from maxdata.run.folder import RunFolder
-from maxdata.run.origin import Origin, check_branch, default_steps, plan_history
+from maxdata.run.length import count_steps, plan_length
+from maxdata.run.origin import Origin
 from maxdata.run.progress import Progress
+from maxdata.run.validation import Validated, validate_launch
 from maxdata.storage import Location, locate
 
 
@@ -93,7 +89,16 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
         step, position, data_digest, history, schedule, model, eval_loss or None, trained, frozen, saved_values(config)
     )
     return Start(
-        config, corpus, manifest, launch.revisions, progress, steps, origin.state, origin.weights, changes, launch.copies
+        config,
+        corpus,
+        manifest,
+        launch.revisions,
+        progress,
+        steps,
+        origin.state,
+        origin.weights,
+        changes,
+        launch.copies,
     )
 
 

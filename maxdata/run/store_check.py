@@ -43,7 +43,9 @@ def check_writable(config: Config) -> None:
         if isinstance(place, Path) and place.is_absolute():
             nearest = next(path for path in (place, *place.parents) if os.path.exists(path))
             if not os.access(nearest, os.W_OK) or (nearest != place and not nearest.is_dir()):
-                raise ConfigError(f"{key}: cannot write {place}, since {nearest} is no writable folder.\nChoose another.")
+                raise ConfigError(
+                    f"{key}: cannot write {place}, since {nearest} is no writable folder.\nChoose another."
+                )
 
 
 def try_committing(folder: Location) -> bool:

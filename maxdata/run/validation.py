@@ -4,6 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 
@@ -17,18 +18,17 @@ from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.distributed import cluster
 from maxdata.errors import DataError
+from maxdata.log import logger
 from maxdata.run.agreement import require_same
 from maxdata.run.checkpoints.damage import Damaged, check_records
 from maxdata.run.checkpoints.paths import COMMIT_FILE, newest_written
 from maxdata.run.copies import Copy, take_copies
 from maxdata.run.folder import RunFolder
 from maxdata.run.origin import Origin, plan_history
-from maxdata.run.progress import Progress
-from maxdata.log import logger
-from maxdata.storage import Location
 from maxdata.run.ownership import check_ownership
+from maxdata.run.progress import Progress
 from maxdata.run.store_check import check_checkpoint_place, check_writable
-from typing import TypeVar
+from maxdata.storage import Location
 
 T = TypeVar("T")
 
@@ -70,7 +70,9 @@ def validate_launch(
     history = plan_history(config, corpus, saved, count_devices(saved))
     if config.evaluation.eval_interval > 0 and config.batch.eval_per_device_batch_size:
         whole_rows("eval_per_device_batch_size", config.batch.eval_per_device_batch_size, history.phases[-1].devices)
-    return Validated(config, origin, saved, corpus, manifest, moved, revisions, history, take_copies(config.data, corpus))
+    return Validated(
+        config, origin, saved, corpus, manifest, moved, revisions, history, take_copies(config.data, corpus)
+    )
 
 
 def falling_back(folder: RunFolder, attempt: Callable[[list[Location]], T]) -> T:

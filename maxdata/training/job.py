@@ -18,19 +18,18 @@ from maxdata.distributed.mesh import joined_mesh
 from maxdata.distributed.preemption import Preemption, take_over_signals, watching_for_preemption
 from maxdata.distributed.watchdog import Watchdog
 from maxdata.errors import ConfigError, DataError, MaxdataError, Preempted
-from maxdata.run.copies import store_copies
-from maxdata.run.evaluations import LOSS, Evaluation, best_saved, comparable_evaluations
-from maxdata.run.growing_files import records_from_the_end
-from maxdata.run.validation import check_place, falling_back
 from maxdata.log import logger
 from maxdata.run.agreement import config_facts, require_same
-from maxdata.run.checkpoints.damage import Damaged, set_aside
-from maxdata.run.checkpoints.paths import newest_written
+from maxdata.run.checkpoints.damage import set_aside
+from maxdata.run.copies import store_copies
+from maxdata.run.evaluations import LOSS, Evaluation, best_saved, comparable_evaluations
 from maxdata.run.folder import RunFolder
+from maxdata.run.growing_files import records_from_the_end
 from maxdata.run.lock import locked
 from maxdata.run.progress import Progress, saved_model
 from maxdata.run.start import Start, plan_start
 from maxdata.run.store_check import check_store, try_committing
+from maxdata.run.validation import check_place, falling_back
 from maxdata.storage import Location
 from maxdata.training.by_source import token_lengths
 from maxdata.training.evaluation import Evaluator, eval_corpus, eval_layout, has_reached_target
@@ -43,7 +42,6 @@ from maxdata.training.parameters import frozen_weights, grown_like, load_paramet
 from maxdata.training.sinks import open_sinks
 from maxdata.training.step import Programs
 from maxdata.training.wandb_sink import check_wandb
-
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory|bad_alloc", re.IGNORECASE)
 

@@ -113,7 +113,9 @@ class Loop:
             metrics = self.evaluator(self.state.parameters)
         self.recorder.write(step, metrics)
         self.progress, self.is_evaluated = dataclasses.replace(self.progress, eval_loss=metrics[LOSS]), True
-        if self.checkpoint_config.keep_best_checkpoint and metrics[LOSS] < (self.best.loss if self.best else float("inf")):
+        if self.checkpoint_config.keep_best_checkpoint and metrics[LOSS] < (
+            self.best.loss if self.best else float("inf")
+        ):
             self._save()
             self.best = Evaluation(metrics[LOSS], step)
         return has_reached_target(self.progress.eval_loss, self.evaluator.config)
@@ -150,7 +152,7 @@ class Loop:
             self.checkpoints.delete_older(sound_step, self.best.step if self.best else None)
 
     def _try_last_checkpoint(self) -> None:
-        """No step follows to show that it is usable, so one is taken on the last batch and thrown away with the state."""
+        """No step follows to show that it is usable, so one is taken on the last batch and thrown away."""
         if self.checkpoints and self.checkpoints.awaits_trial and not self._has_unsaved_steps:
             train_step, batch = self._latest_batch
             if self.recorder.is_sound(train_step(self.state, batch)[1]):

@@ -57,7 +57,7 @@ def frozen_weights(config: Config, checkpoint: Location, mesh: Mesh) -> Weights:
     """Those on which the checkpoint's adapters were trained."""
     progress = Progress.read(checkpoint)
     assert progress.frozen
-    base = _find_base(config, checkpoint, progress.frozen) if progress.frozen.checkpoint else None
+    base = find_base(config, checkpoint, progress.frozen) if progress.frozen.checkpoint else None
     saved = saved_model(progress)
     if not config.model.load_hf_model:
         config = config.with_model(load_hf_model=saved.load_hf_model, adapter_base_model=saved.adapter_base_model)
@@ -127,7 +127,7 @@ def _restore(model: ModelConfig, checkpoint: Location, mesh: Mesh) -> Weights:
     return restore_weights(checkpoint, abstract_parameters(model, mesh).trained)
 
 
-def _find_base(config: Config, checkpoint: Location, frozen: FrozenWeights) -> Location:
+def find_base(config: Config, checkpoint: Location, frozen: FrozenWeights) -> Location:
     """Where it was; or beside this run, if the two have moved; or where the config says."""
     was = locate(frozen.checkpoint)
     beside = checkpoint.parent.parent.parent / was.parent.parent.name / was.parent.name / was.name

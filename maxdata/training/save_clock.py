@@ -8,7 +8,7 @@ _LONGEST_LOOK_SECONDS = 30.0  # Steps may slow down.
 
 
 class SaveClock:
-    """Host 0's clock decides. The hosts meet only at steps that it has named, to hear of a save or of the next such step."""
+    """Host 0's clock decides. The hosts meet only at steps that it names, to hear of a save and of the next one."""
 
     def __init__(self, minutes: float, step: int) -> None:
         self._period_seconds = 60 * minutes

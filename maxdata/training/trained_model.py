@@ -14,15 +14,15 @@ from maxdata.config.schema import BYTE_TOKENIZER
 from maxdata.data.chat.template import ChatTemplate, find_template, load_chat_template
 from maxdata.data.cookbook import Cookbook
 from maxdata.data.tokenizers import Tokenizer, adds_bos, load_tokenizer
+from maxdata.distributed import cluster
 from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
-from maxdata.run.checkpoints.choice import Choice, choose_checkpoints
-from maxdata.run.tokenizer_check import check_tokenizer
-from maxdata.distributed import cluster
 from maxdata.model.lora import Weights
+from maxdata.run.checkpoints.choice import Choice, choose_checkpoints
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress, lora_keys, read_fitting
+from maxdata.run.tokenizer_check import check_tokenizer
 from maxdata.storage import Location
 from maxdata.training.parameters import load_parameters
 
@@ -56,7 +56,9 @@ class TrainedModel:
             check_tokenizer(checkpoint, config, cookbook.tokenizer)
         for other in others:
             read_fitting(other, config.model, True, cookbook.least_vocab_size())
-        if others and config.model.lora_rank:  # The mean of adapters is not the adapter of the mean, so they are merged.
+        if (
+            others and config.model.lora_rank
+        ):  # The mean of adapters is not the adapter of the mean, so they are merged.
             config = config.with_model(lora_rank=0, new_token_ids=None, weight_dtype="float32")
         return cls(config, checkpoint, progress, (*others, checkpoint) if others else ())
 
@@ -132,8 +134,7 @@ class TrainedModel:
 
     def published(self, file: str) -> dict[str, object]:
         """A JSON file of the pretrained model, if there is one."""
-        name = self.config.model.load_hf_model
-        return (Pretrained(name, self.config.data.hf_access_token).read(file) or {}) if name else {}
+        return (Pretrained.of(self.config).read(file) or {}) if self.config.model.load_hf_model else {}
 
     def stop_ids(self, is_chat: bool) -> list[int]:
         given = (self.published("generation_config.json") or self.published("config.json")).get("eos_token_id")

@@ -1,6 +1,8 @@
 """Damaged checkpoints, full disks and second jobs."""
 
 import contextlib
+import dataclasses
+import re
 import shutil
 import subprocess
 import sys
@@ -8,11 +10,23 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from binary_files import flip
 from gcs_emulator import emulated_gcs
-from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences, train, train_command, write_jsonl
+from helpers import (
+    TESTS,
+    assert_same_run,
+    maxdata,
+    metrics,
+    run,
+    saved_steps,
+    sentences,
+    train,
+    train_command,
+    write_jsonl,
+)
 from maxdata import load_config
 from maxdata.distributed import cluster
 from maxdata.errors import DataError, MaxdataError
@@ -22,6 +36,7 @@ from maxdata.run.checkpoints.paths import newest_written
 from maxdata.run.checkpoints.restoring import restore_weights
 from maxdata.run.checkpoints.saving import Checkpoints
 from maxdata.run.progress import Progress
+from maxdata.run.schedule import Schedule
 from maxdata.storage import locate, publish
 
 WEIGHTS = {"matrix": np.random.default_rng(0).random((64, 64), "float32")}
@@ -45,19 +60,23 @@ def contents(folder):
 
 
 @pytest.fixture
-def checkpoint(tmp_path):
+def checkpoint():
     state = {"params": jax.device_put(WEIGHTS)}
-    with contextlib.closing(Checkpoints(tmp_path, load_config("base.yml").checkpoint, lambda: None)) as checkpoints:
-        checkpoints.save(state, Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5"))
-    np.testing.assert_equal(read(tmp_path / "5"), WEIGHTS)
-    return tmp_path / "5"
+    config = load_config("base.yml")
+    progress = Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5")
+    with contextlib.closing(Checkpoints(config, lambda: None, can_rename=True)) as checkpoints:
+        checkpoints.save(state, dataclasses.replace(progress, schedule=Schedule.of(config.optimizer, 10)))
+    np.testing.assert_equal(read(config.run.directory / "checkpoints/5"), WEIGHTS)
+    return config.run.directory / "checkpoints/5"
+
+
+def abstract_matrix():
+    return jax.ShapeDtypeStruct((64, 64), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
 
 
 def read(checkpoint):
     check_records(checkpoint)
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    abstract = {"matrix": jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding)}
-    return jax.device_get(restore_weights(checkpoint, abstract))
+    return jax.device_get(restore_weights(checkpoint, {"matrix": abstract_matrix()}))
 
 
 DAMAGE = {
@@ -85,9 +104,35 @@ def test_an_error_of_the_system_is_not_damage(checkpoint, find):
     path = find(checkpoint)
     path.unlink()
     path.symlink_to(path)
-    with pytest.raises(DataError, match="symbolic links") as caught:
+    with pytest.raises(MaxdataError, match="symbolic links") as caught:
         read(checkpoint)
     assert not isinstance(caught.value, Damaged)
+
+
+@pytest.mark.parametrize(("names", "told"), [(["matrix", "other"], "lacks params.other"), (["other"], "lacks")])
+def test_a_checkpoint_of_another_tree_is_not_damage(checkpoint, names, told):
+    with pytest.raises(DataError, match=f"is whole, but does not fit this model: it {told}") as caught:
+        restore_weights(checkpoint, dict.fromkeys(names, abstract_matrix()))
+    assert not isinstance(caught.value, Damaged)
+
+
+def test_an_array_that_the_model_lacks_is_not_passed_over(checkpoint):
+    with pytest.raises(DataError, match=r"also holds params\.matrix"):
+        restore_weights(checkpoint, {})
+
+
+def test_an_unknown_error_is_told_as_itself(checkpoint, monkeypatch):
+    def fail(*_, **__):
+        raise KeyError("something new")
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail)
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", fail)
+    checkpoints = Checkpoints(load_config("base.yml"), lambda: None, can_rename=True)
+    for act in (lambda: read(checkpoint), lambda: checkpoints.save({"a": np.ones(1)}, Progress.read(checkpoint))):
+        with pytest.raises(MaxdataError, match=r"(?s)something new.*KeyError") as caught:
+            act()
+        assert caught.value.exit_status == 1
+        assert not re.search("damage|room", str(caught.value).replace(str(Path.cwd()), ""))
 
 
 @pytest.mark.slow
@@ -133,10 +178,7 @@ def test_a_full_disk_keeps_the_only_checkpoint():
     argv = [*own_mounts, "sh", "-c", script, "sh", *train_command(*settings, "max_num_checkpoints_to_keep=1")]
     assert "No space left" in run(argv, status=2).stderr
     assert saved_steps("kept") == [0]
-    step = Path("kept/checkpoints/0").absolute()
-    check_records(step)
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    assert restore_weights(step, {"head": jax.ShapeDtypeStruct((512, 258), "float32", sharding=sharding)})["head"].any()
+    assert "checkpoints/0" in maxdata("export", "kept/config.yml", "--step=0", "--to=model")
 
 
 @pytest.fixture

@@ -52,8 +52,8 @@ def _best_step(folder: RunFolder) -> int:
         )
     if best != evaluations[0]:
         logger.warning(
-            f"Step {evaluations[0].step} had a lower evaluation loss, {evaluations[0].loss:.4f}, but has no checkpoint. "
-            "keep_best_checkpoint=true would have kept it."
+            f"Step {evaluations[0].step} had a lower evaluation loss, {evaluations[0].loss:.4f}, but has no "
+            "checkpoint. keep_best_checkpoint=true would have kept it."
         )
     logger.info(f"The best checkpoint is that of step {best.step}, with an evaluation loss of {best.loss:.4f}.")
     return best.step

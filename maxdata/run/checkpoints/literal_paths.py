@@ -8,7 +8,7 @@ from etils.epath import gpath  # type: ignore[import-untyped]
 
 
 def keep_paths_literal() -> None:
-    """Orbax finds each host's files with etils, which joins the folder to the pattern. So `lr[3e-3]` matches nothing."""
+    """Orbax finds each host's files with etils, for which the folder is part of the pattern, as in `lr[3e-3]`."""
     gpath._GPath.glob = _glob
 
 

@@ -47,7 +47,8 @@ class Retention:
 
 def clear_unfinished(checkpoints: Location) -> None:
     with writing(checkpoints):
-        for entry in list(checkpoints.iterdir()) if checkpoints.is_dir() else ():
+        entries: list[Location] = list(checkpoints.iterdir()) if checkpoints.is_dir() else []
+        for entry in entries:
             step, suffix, _ = entry.name.partition(_TEMPORARY_SUFFIX)
             if step.isdecimal() and suffix:
                 remove_tree(entry)
