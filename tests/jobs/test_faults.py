@@ -1,10 +1,13 @@
 """Mistakes, kills and signals."""
 
+import fcntl
 import os
+import pty
 import re
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import psutil
@@ -103,20 +106,69 @@ def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
     assert all(name.isdigit() for name in os.listdir("out/run/checkpoints"))
 
 
-@pytest.mark.parametrize(("hosts", "send"), [(1, os.kill), (2, os.kill), (2, os.killpg)])
-def test_sigterm_to_the_launcher_or_to_every_process_saves_and_exits_143(hosts, send):
-    argv = train_command("steps=1000000", "grain_worker_count=1", hosts=hosts)
+def as_in_a_terminal():
+    """The tests themselves may run in the background, or under nohup."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "send", "name"),
+    [(1, os.kill, "SIGHUP"), (2, os.kill, "SIGTERM"), (2, os.killpg, "SIGTERM"), (2, os.killpg, "SIGINT")],
+)
+def test_a_signal_to_the_launcher_or_to_every_process_saves_and_exits_143(hosts, send, name):
+    argv = train_command("steps=1000000", "grain_worker_count=1", "max_num_checkpoints_to_keep=1", hosts=hosts)
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, start_new_session=True, **streams) as launcher:
+    with subprocess.Popen(argv, preexec_fn=as_in_a_terminal, **streams) as launcher:
         try:
             wait_until(has_logged(3))
-            send(launcher.pid, signal.SIGTERM)
+            send(launcher.pid, getattr(signal, name))
             _, errors = launcher.communicate(timeout=300)
         finally:
             launcher.kill()
     assert launcher.returncode == 143, errors
     assert "ended differently" not in errors
-    assert column(metrics(), "step") == list(range(saved_steps()[-1] + 1))
+    (saved,) = saved_steps()
+    assert column(metrics(), "step") == list(range(saved + 1))
+
+
+def without_launcher(*overrides):
+    argv = train_command(*overrides)
+    return [*argv[:3], *argv[argv.index("train") :]]
+
+
+def test_a_closed_terminal_saves():
+    def in_its_own_terminal():
+        as_in_a_terminal()
+        fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+
+    reader, terminal = pty.openpty()
+    argv, environment = without_launcher("steps=1000000"), os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        argv, stdout=terminal, stderr=terminal, env=environment, preexec_fn=in_its_own_terminal
+    ) as job:
+        try:
+            shown = b""
+            while b"completed step: 3" not in shown:
+                shown += os.read(reader, 4096)
+            os.close(terminal), os.close(reader)
+            assert job.wait(timeout=300) == 143
+        finally:
+            job.kill()
+    assert saved_steps()[-1] == metrics()[-1]["step"] >= 3
+
+
+def test_a_second_ctrl_c_leaves_a_job_that_is_stuck():
+    os.mkfifo("unread")  # Opening it blocks for ever.
+    script = "from maxdata import signals\nwith signals.handled_by(print):\n  print(flush=True)\n  open('unread')"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as job:
+        try:
+            job.stdout.readline()
+            wait_until(lambda: job.send_signal(signal.SIGINT) or job.poll() is not None)
+        finally:
+            job.kill()
+    assert job.returncode == 130
 
 
 def test_all_hosts_end_when_nobody_reads_their_output():
