@@ -10,6 +10,7 @@ from maxdata import create_mesh, load_config
 from maxdata.data.tokenizers import load_tokenizer
 from maxdata.data.tokenizers.export import transformers_files
 from maxdata.model.decoder import decoder_with
+from maxdata.model.lora import with_new_tokens
 from maxdata.training.parameters import load_parameters
 
 _IDS = {"vocab_size": 264, "bos_token_id": 256, "eos_token_id": 257}
@@ -59,8 +60,9 @@ def imported(name, *overrides):
 
 def our_logits(model, parameters, ids, last=128):
     def logits(parameters, ids):
-        decoder = decoder_with(model, parameters.weights)
-        hidden = decoder(ids, np.arange(ids.size)[None], np.ones(ids.shape, int), parameters.adapters)
+        weights, adapters = with_new_tokens(model, *parameters)
+        decoder = decoder_with(model, weights)
+        hidden = decoder(ids, np.arange(ids.size)[None], np.ones(ids.shape, int), adapters)
         return decoder.logits(hidden[:, -last:])[0]
 
     return np.asarray(jax.jit(logits)(jax.device_get(parameters), np.array([ids])))

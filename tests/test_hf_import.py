@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -54,6 +55,27 @@ def test_a_device_is_given_only_its_own_slices(reference, monkeypatch):
 
 def rewrite_tensors(change, file="model/model.safetensors"):
     save_file(change(load_file(file)), file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "rename"),
+    [
+        ("llama2", "FSDPLlamaForCausalLM", lambda name: re.sub(r"(\d\.)", r"\1_fsdp_wrapped_module.", name)),
+        ("llama2", "OptimizedModule", lambda name: f"_orig_mod.module.{name}"),
+        ("qwen2", "PeftModel", lambda name: f"base_model.model.{name}".replace("_proj.", "_proj.base_layer.")),
+        ("qwen3", "Qwen3Model", lambda name: name.removeprefix("model.")),
+        ("gpt2", "LitGPT", lambda name: f"net.{name}".replace(".mlp", "._checkpoint_wrapped_module.mlp")),
+    ],
+)
+def test_model_type_decides_the_family_whatever_wrapped_the_model(reference, family, architecture, rename):
+    make_model(reference, family)
+    _, expected = imported("model")
+    edit_json("model/config.json", architectures=[architecture])
+    rewrite_tensors(lambda tensors: {rename(name): tensor for name, tensor in tensors.items()})
+    jax.tree.map(np.testing.assert_array_equal, imported("model")[1], expected)
+    rewrite_tensors(lambda tensors: tensors | {f"ema.{name}": tensor for name, tensor in tensors.items()})
+    with pytest.raises(DataError, match="holds two models"):
+        imported("model")
 
 
 def test_j5_a_tied_model_stays_tied_whichever_of_the_two_it_stores(reference):
@@ -136,6 +158,7 @@ def write_config(family, **changes):
     [
         ("llama2", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ("llama2", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama2", {"architectures": ["MyLlama"], "auto_map": {"AutoModelForCausalLM": "a.MyLlama"}}, "MyLlama"),
         ("llama2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling of the type yarn"),
         ("llama2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_parameters of the type dynamic"),
         ("llama2", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),

@@ -71,8 +71,8 @@ class Adapter:
             elif plain.endswith(_TOKEN_ROWS):
                 module = plain.removesuffix(_TOKEN_ROWS)
                 token_rows[module] = tensor, _token_ids(settings, module)
-            else:
-                whole[plain.replace(".token_adapter.", ".")] = tensor, shape
+            elif ".original_module." not in plain:  # PEFT may also save what a module was before it was trained.
+                whole[re.sub(r"\.(token_adapter|modules_to_save)\.", ".", plain)] = tensor, shape
         factors = {}
         for module, pair in pairs.items():
             if len(pair) < 2 or any(len(shapes[tensor]) != 2 or 0 in shapes[tensor] for tensor in pair.values()):

@@ -103,7 +103,8 @@ def _of_files(config: Config, given: Settings) -> Iterator[_Unused]:
     data, by_type = config.data, ("dataset_type", *_FILE_KEYS)
     if data.dataset_type != "hf":
         yield _Unused(_HUB_KEYS, by_type, "it is read only with dataset_type=hf. Add that, or remove the key")
-        if not text_of(given, "dataset_path") and data.dataset_type == "grain":
+        may_be_tfds = text_of(given, "dataset_path") or ("train_split" in given and _is_listed(given, "train_split"))
+        if data.dataset_type == "grain" and not may_be_tfds:  # TFDS's keys have been turned into files by now.
             yield _Unused(("train_split",), by_type, "it is read only with dataset_type=hf or tfds")
     if data.dataset_type != "grain":
         keys = ("grain_train_files", "grain_eval_files")
@@ -113,7 +114,8 @@ def _of_files(config: Config, given: Settings) -> Iterator[_Unused]:
         replaced = ("grain_train_files", "hf_train_files", "train_split", *(() if data.eval_sources else _HUB_KEYS))
         yield _Unused(replaced, (key,), f"{key} names the training files. Keep one of them")
     sources = (*data.train_sources, *data.eval_sources)
-    if not any(source.hf_name or f"/{data.hf_name}/" in f"{source.files}/" for source in sources):
+    has_name = any(source.hf_name or f"/{data.hf_name}/" in f"{source.files}/" for source in sources)
+    if data.dataset_type == "hf" and not has_name:
         naming = ("hf_data_dir", "hf_train_files")
         yield _Unused(("hf_name",), naming, "hf_data_dir or hf_train_files tells where the files are. Remove it")
     if data.holds_out and not data.eval_sources:

@@ -78,7 +78,20 @@ def _tokenizer_files(model: TrainedModel, model_type: str) -> dict[str, bytes]:
         logger.warning("The run names no tokenizer, so none is written. Give tokenizer_path to add one.")
         return {}
     text, tool_text = (model.template.text, model.template.tool_text) if model.has_template else (None, None)
-    return transformers_files(model.tokenizer, text, model.added_bos, tool_template=tool_text, model_type=model_type)
+    eos = _trained_eos(model)
+    return transformers_files(
+        model.tokenizer, text, model.added_bos, tool_template=tool_text, model_type=model_type, eos_token=eos
+    )
+
+
+def _trained_eos(model: TrainedModel) -> str:
+    """The end of a turn, for a run that has seen only chats. Some programs stop at nothing but the tokenizer's EOS."""
+    accounts = (model.folder and model.folder.read_accounting()) or {"sources": []}
+    if not model.tokenizer or {bool(each.get("examples")) for each in accounts["sources"] if each["rows"]} != {True}:
+        return ""
+    template = model.template
+    is_added = model.tokenizer.encode_prompt("a").item(-1) == model.tokenizer.eos_id
+    return "" if is_added or "eos_token" in f"{template.text}{template.tool_text}" else template.end_of_turn
 
 
 def _special_ids(model: TrainedModel) -> dict[str, Any]:

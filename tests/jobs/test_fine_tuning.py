@@ -18,7 +18,7 @@ from maxdata.model.hf_export import write_adapter
 from maxdata.model.lora import initial_adapters
 from maxdata.training.parameters import load_parameters
 from maxdata.training.trained_model import TrainedModel
-from pretrained import assert_same_logits, make_model, our_logits
+from pretrained import assert_same_logits, imported, make_model, our_logits
 
 pytestmark = pytest.mark.slow
 
@@ -113,3 +113,50 @@ def test_a_model_trained_from_scratch_on_any_mesh_exports_and_takes_adapters(ref
     whole = load_parameters(config, Path("moved/lora/checkpoints/2").absolute(), create_mesh(config)).parameters
     assert not whole.adapters
     np.testing.assert_allclose(our_logits(model, whole, IDS), ours, atol=1e-4)
+
+
+def test_an_adapter_goes_from_peft_through_two_runs_and_back(reference, capsys):
+    make_model(reference, "llama2")
+    settings = {"r": 2, "lora_alpha": 3, "use_rslora": True, "target_modules": ["q_proj"], "lora_dropout": 0.25}
+    reference("models.make_adapter", "model", "adapter", settings)
+    chats = (
+        [{"role": "user", "content": "Say"}, {"role": "assistant", "content": text}] for text in sentences(9, 0, 2)
+    )
+    write_jsonl("chats.jsonl", chats, "messages")
+    Path("turns.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<turn>{% endfor %}")
+    common = ["sft.yml", "grain_train_files=chats.jsonl", "max_target_length=64", "global_batch_size=2", "steps=3"]
+    common += ["dtype=float32", "enable_tensorboard=false", "lora_rank=2", "learning_rate=0.03"]
+
+    first = [*common, "load_hf_model=adapter", "run_name=a"]
+    run(command(["train", *first, "chat_template_path=turns.jinja", "new_tokens=[<turn>,<1>,<2>,<3>,<4>,<5>,<6>]"], 2))
+    maxdata("export", "sft.yml", "run_name=a", "--adapter", "--to=ours")
+    model, parameters = load_run("run_name=a")
+    ids = [*IDS, 258, 264, 1]
+    ours = our_logits(model, parameters, ids)
+    assert_same_logits(reference, "model", ours, ids, adapter="ours", vocab_size=265)
+    assert reference("models.stop_ids", "ours") == [257, 258]
+    assert reference("tokenizing.texts", "ours", ["a"])["bos_and_eos"] == [256, 258]
+    written = json.loads(Path("ours/adapter_config.json").read_text())
+    assert {key: written[key] for key in settings} == settings
+    assert written["base_model_name_or_path"] == str(Path("model").absolute())
+    for overrides in ([], ["lora_rank=2"]):
+        config, again = imported("ours", "vocab_size=265", "override_model_config=true", *overrides)
+        np.testing.assert_allclose(our_logits(config.model, again, ids), ours, atol=1e-4)
+
+    maxdata("export", "sft.yml", "run_name=a", "--to=whole")
+    for arguments in (["--to=whole", "--adapter"], ["--to=ours"]):
+        maxdata("export", "sft.yml", "run_name=a", "--overwrite", *arguments, status=2)
+        assert "a folder of its own" in capsys.readouterr().err
+    assert_same_logits(reference, "whole", ours, ids)
+
+    second = [*common, "load_hf_model=ours", "run_name=b"]
+    run(command(["train", *second]))
+    rows = inspect(*second, "--steps=0:1")
+    assert metrics("maxdata_output/b")[0]["learning/loss"] == pytest.approx(
+        reference("models.loss", "whole", rows), 1e-4
+    )
+    maxdata("export", "sft.yml", "run_name=b", "--adapter", "--to=later")
+    later = our_logits(*load_run("run_name=b"), ids)
+    assert np.abs(later - ours).max() > 0.01
+    assert_same_logits(reference, "model", later, ids, adapter="later", vocab_size=265)
+    assert reference("models.stop_ids", "later") == [257, 258]

@@ -97,3 +97,30 @@ def fine_tune(name, rows, rates, weight_decay, adapter=None):
         optimizer.zero_grad()
         losses.append(value.item())
     return losses
+
+
+def make_adapter(base, folder, settings, vocab_size=None):
+    """Saves a random adapter, and gives its logits for the ids from 200 to 263."""
+    import peft
+
+    torch.manual_seed(1)
+    model = _load(base, vocab_size=vocab_size)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.add_(torch.randn_like(weight) * 0.1)
+        model.save_pretrained(folder)
+        np.save("logits.npy", model.eval()(torch.arange(200, 264)[None]).logits[0].numpy())
+    return "logits.npy"
+
+
+def settings(name):
+    """As Transformers understands a folder's config, and the special tokens of its tokenizer."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    config = transformers.AutoConfig.from_pretrained(name).to_dict()
+    kept = {key: getattr(tokenizer, key) for key in ("truncation_side", "padding_side", "model_max_length")}
+    return config, kept | {"special": sorted(tokenizer.all_special_tokens)}
+
+
+def stop_ids(name):
+    return transformers.GenerationConfig.from_pretrained(name).eos_token_id

@@ -36,8 +36,12 @@ def transformers_files(
     *,
     tool_template: str | None = None,
     model_type: str = "",
+    eos_token: str = "",
 ) -> dict[str, bytes]:
-    """With `add_bos=None`, a text gets the special tokens that the original files give it. Raises ConfigError."""
+    """With `add_bos=None`, a text gets the special tokens that the original files give it. Raises ConfigError.
+
+    `eos_token` takes the place of the tokenizer's own.
+    """
     pipeline, original = tokenizer.pipeline, tokenizer.settings.values
     description = dict(pipeline.exported)
     if description["model"].get("dropout"):
@@ -50,7 +54,7 @@ def transformers_files(
             "Beside a qwen2 model, AutoTokenizer splits text by Qwen's rules, which are not this tokenizer's. "
             "Load it with PreTrainedTokenizerFast.from_pretrained."
         )
-    settings = {
+    settings: dict[str, Any] = {
         # Other classes would replace the steps of tokenizer.json by their own. Transformers 4 knows this name too.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
@@ -62,6 +66,9 @@ def transformers_files(
         **_further_special_tokens(original),
         **({NEW_TOKENS_KEY: pipeline.new_tokens} if pipeline.new_tokens else {}),
     }
+    if eos_token and eos_token != (former := settings["eos_token"]):
+        special = [*settings.get("additional_special_tokens", ()), *filter(None, [former])]
+        settings |= {"eos_token": eos_token, "additional_special_tokens": special}
     files = {}
     if found := _sentencepiece_model(tokenizer):
         files[SENTENCEPIECE_FILE], model = found
