@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-from helpers import maxdata, read_rows, write_jsonl
+from helpers import TESTS, maxdata, read_rows, write_jsonl
 from maxdata import ConfigError, load_config
 from maxdata.config import maxtext, to_yaml
 
@@ -100,6 +101,7 @@ def test_harmless_keys_and_a_file_with_all_of_maxtexts_pass():
 def test_a_stored_config_with_keys_that_never_had_an_effect_still_loads():
     stored = to_yaml(load_config()).replace("hf_train_files: ''", "hf_train_files: x.jsonl")
     Path("run").mkdir()
+    shutil.copy(TESTS / "samples/run-v4/out/stored/history.json", "run")
     for path in ("run/config.yml", "edited.yml"):
         Path(path).write_text(stored.replace("rope_scaling_factor: 8.0", "rope_scaling_factor: 4.0"))
     assert (load_config("run/config.yml").hf_train_files, load_config("run/config.yml").rope_scaling_factor) == (

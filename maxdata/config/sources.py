@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sysconfig
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
 from maxdata.storage import keep_secrets, locate
+
+DEMO_FILES = os.path.join(sysconfig.get_path("stdlib"), "*.py")  # As base.yml names them.
 
 
 def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:

@@ -10,6 +10,7 @@ from maxdata.config.layers import Setting, Settings, text_of
 from maxdata.config.model import LLAMA3_ROPE_KEYS, Architecture
 from maxdata.config.pretrained import Pretrained
 from maxdata.config.schema import KEYS, Config, DataConfig
+from maxdata.config.sources import DEMO_FILES
 from maxdata.config.values import canonical
 from maxdata.errors import ConfigError
 
@@ -42,9 +43,10 @@ def refuse_unused_keys(config: Config, given: Settings, trains: bool = True) -> 
     ]
     mistakes: dict[str, str] = {}
     for keys, switches, why in found:
-        overruling = max((given[key] for key in switches if key in given), key=lambda each: each.rank, default=None)
+        # The command line may switch off what a file has set up.
+        overruling = max((given[key].rank for key in switches if key in given), default=0)
         for key in keys:
-            if _asks_for_something(config, given, key) and not _is_overruled(given, key, overruling):
+            if _asks_for_something(config, given, key) and given[key].rank >= overruling:
                 mistakes.setdefault(key, f"{key} ({given[key].origin}) has no effect: {why}.")
     if mistakes:
         raise ConfigError("\n".join(mistakes.values()))
@@ -55,7 +57,8 @@ def refuse_unused_keys(config: Config, given: Settings, trains: bool = True) -> 
 
 def is_meant(settings: Settings, key: str, rival: Setting) -> bool:
     """Whether the user chose this key knowing the rival: it is in no list of all keys, and in no weaker layer."""
-    return not _is_listed(settings, key) and not _is_overruled(settings, key, rival)
+    setting = settings[key]
+    return not setting.is_saved and not _is_listed(settings, key) and setting.rank >= rival.rank
 
 
 def _is_listed(settings: Settings, key: str) -> bool:
@@ -68,12 +71,6 @@ def _file_of(setting: Setting) -> str:
     return setting.origin.rpartition(", line ")[0]
 
 
-def _is_overruled(settings: Settings, key: str, switch: Setting | None) -> bool:
-    """The command line may switch off what a file has set up. A run's config.yml records what was, in effect or not."""
-    is_record = _file_of(settings[key]).endswith("/config.yml") and _is_listed(settings, key)
-    return is_record or (switch is not None and switch.rank > settings[key].rank)
-
-
 def _asks_for_something(config: Config, given: Settings, key: str) -> bool:
     if key not in given or canonical(given[key].raw) is None:
         return False
@@ -81,8 +78,7 @@ def _asks_for_something(config: Config, given: Settings, key: str) -> bool:
         return True
     if key in (*_NEVER_NEUTRAL, "add_bos"):
         return bool(getattr(config, key)) and not _is_listed(given, key)
-    is_demo = key == "grain_train_files" and _is_listed(given, key) and str(given[key].raw).endswith("/*.py")
-    return getattr(config, key) != KEYS[key].default and not is_demo
+    return getattr(config, key) not in (KEYS[key].default, DEMO_FILES)
 
 
 def _of_model(config: Config) -> Iterator[_Unused]:
@@ -107,8 +103,8 @@ def _of_files(config: Config, given: Settings) -> Iterator[_Unused]:
         if data.dataset_type == "grain" and not may_be_tfds:  # TFDS's keys have been turned into files by now.
             yield _Unused(("train_split",), by_type, "it is read only with dataset_type=hf or tfds")
     if data.dataset_type != "grain":
-        keys = ("grain_train_files", "grain_eval_files")
-        keys += (*_MIXTURE_KEYS, "mixture_stages") if data.dataset_type == "synthetic" else ()  # type: ignore[assignment]
+        keys: tuple[str, ...] = ("grain_train_files", "grain_eval_files")
+        keys += (*_MIXTURE_KEYS, "mixture_stages") if data.dataset_type == "synthetic" else ()
         yield _Unused(keys, ("dataset_type",), f"dataset_type={data.dataset_type} does not read it. Remove one of them")
     for key in (key for key in _MIXTURE_KEYS if getattr(data, key)):
         replaced = ("grain_train_files", "hf_train_files", "train_split", *(() if data.eval_sources else _HUB_KEYS))
@@ -177,7 +173,7 @@ def _tokenizes(data: DataConfig, own: bool | None) -> bool:
 
 def _check_demo_corpus(data: DataConfig, given: Settings) -> None:
     """A key that names files tells of a corpus of the user's, even if a script has left it empty."""
-    is_demo = [source.files.endswith("/*.py") for source in data.train_sources] == [True]
+    is_demo = [source.files for source in data.train_sources] == [DEMO_FILES]
     if (
         data.dataset_type != "grain"
         or not is_demo
@@ -191,7 +187,7 @@ def _check_demo_corpus(data: DataConfig, given: Settings) -> None:
 
 
 def _check_sources(data: DataConfig, given: Settings) -> None:
-    if "sources" not in given or _is_overruled(given, "sources", None):
+    if "sources" not in given:
         return
     for source in data.sources:
         needs = dict.fromkeys(_ID_KEYS, "tokenize: false") if _tokenizes(data, source.tokenize) else {}

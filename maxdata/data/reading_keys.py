@@ -1,10 +1,9 @@
 """Refuses settings for reading that only the files show to be without effect."""
 
-import sysconfig
 from collections.abc import Sequence
-from pathlib import Path
 
 from maxdata.config import DataConfig, SourceConfig
+from maxdata.config.sources import DEMO_FILES
 from maxdata.data.recipe import Recipe
 from maxdata.errors import ConfigError
 
@@ -37,7 +36,7 @@ def check_reading_keys(config: DataConfig, sources: Sequence[tuple[SourceConfig,
 
 def _check_demo(config: DataConfig, sources: Sequence[SourceConfig]) -> None:
     """These keys describe records, which the demo's Python files do not have."""
-    if [source.files for source in sources] != [str(Path(sysconfig.get_path("stdlib"), "*.py"))]:
+    if [source.files for source in sources] != [DEMO_FILES]:
         return
     for key in ("use_sft", "train_data_columns", "tokenize_train_data"):
         if getattr(config, key) != DataConfig.model_fields[key].default:

@@ -23,6 +23,8 @@ from maxdata.training.trained_model import TrainedModel
 
 def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: bool, overwrites: bool) -> None:
     config = model.config.model
+    if as_adapter and model.averaged:
+        raise ConfigError("An average of checkpoints is no adapter. Leave --adapter out, or name one --step.")
     if as_adapter and not config.lora_rank:
         raise ConfigError("--adapter needs a run that was trained with lora_rank. Leave it out to export the weights.")
     kind: Kind = "adapter" if as_adapter else "model"
