@@ -114,7 +114,8 @@ def _model_config(model: TrainedModel, written: ModelConfig, dtype: str) -> dict
         config |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     config |= _special_ids(model) | {"dtype": dtype, "torch_dtype": dtype}
     if not model.config.model.is_gpt:
-        context, length = model.config.data.published_context, model.config.data.max_target_length
+        stated, length = source.get("max_position_embeddings"), model.config.data.max_target_length
+        context = stated if isinstance(stated, int) and stated > 0 else None
         config["max_position_embeddings"] = max(context or 0, length) if model.checkpoint else context or length
     return config
 

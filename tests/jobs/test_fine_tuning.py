@@ -18,7 +18,7 @@ from maxdata.model.hf_export import write_adapter
 from maxdata.model.lora import initial_adapters
 from maxdata.training.parameters import load_parameters
 from maxdata.training.trained_model import TrainedModel
-from pretrained import assert_same_logits, imported, make_model, our_logits
+from pretrained import assert_same_logits, edit_json, imported, make_model, our_logits
 
 pytestmark = pytest.mark.slow
 
@@ -116,7 +116,7 @@ def test_a_model_trained_from_scratch_on_any_mesh_exports_and_takes_adapters(ref
 
 
 def test_an_adapter_goes_from_peft_through_two_runs_and_back(reference, capsys):
-    make_model(reference, "llama2")
+    edit_json(make_model(reference, "llama2") / "config.json", attention_dropout=0.125)
     settings = {"r": 2, "lora_alpha": 3, "use_rslora": True, "target_modules": ["q_proj"], "lora_dropout": 0.25}
     reference("models.make_adapter", "model", "adapter", settings)
     chats = (
@@ -160,3 +160,10 @@ def test_an_adapter_goes_from_peft_through_two_runs_and_back(reference, capsys):
     assert np.abs(later - ours).max() > 0.01
     assert_same_logits(reference, "model", later, ids, adapter="later", vocab_size=265)
     assert reference("models.stop_ids", "later") == [257, 258]
+
+    third = [key for key in common if key != "lora_rank=2"]
+    run(command(["train", *third, "load_parameters_path=maxdata_output/b", "run_name=c", "steps=1"]))
+    maxdata("export", "sft.yml", "run_name=c", "--to=last")
+    written = json.loads(Path("last/config.json").read_text())
+    assert (written["attention_dropout"], written["max_position_embeddings"]) == (0.125, 4096)
+    assert written["eos_token_id"] == [257, 258]
