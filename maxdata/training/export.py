@@ -23,6 +23,8 @@ from maxdata.training.trained_model import TrainedModel
 
 def export(model: TrainedModel, target: Path, dtype: str | None, as_adapter: bool, overwrites: bool) -> None:
     config = model.config.model
+    if as_adapter and model.averaged:
+        raise ConfigError("An average of checkpoints is no adapter. Leave --adapter out, or name one --step.")
     if as_adapter and not config.lora_rank:
         raise ConfigError("--adapter needs a run that was trained with lora_rank. Leave it out to export the weights.")
     kind: Kind = "adapter" if as_adapter else "model"
@@ -78,7 +80,20 @@ def _tokenizer_files(model: TrainedModel, model_type: str) -> dict[str, bytes]:
         logger.warning("The run names no tokenizer, so none is written. Give tokenizer_path to add one.")
         return {}
     text, tool_text = (model.template.text, model.template.tool_text) if model.has_template else (None, None)
-    return transformers_files(model.tokenizer, text, model.added_bos, tool_template=tool_text, model_type=model_type)
+    eos = _trained_eos(model)
+    return transformers_files(
+        model.tokenizer, text, model.added_bos, tool_template=tool_text, model_type=model_type, eos_token=eos
+    )
+
+
+def _trained_eos(model: TrainedModel) -> str:
+    """The end of a turn, for a run that has seen only chats. Some programs stop at nothing but the tokenizer's EOS."""
+    accounts = (model.folder and model.folder.read_accounting()) or {"sources": []}
+    if not model.tokenizer or {bool(each.get("examples")) for each in accounts["sources"] if each["rows"]} != {True}:
+        return ""
+    template = model.template
+    is_added = model.tokenizer.encode_prompt("a").item(-1) == model.tokenizer.eos_id
+    return "" if is_added or "eos_token" in f"{template.text}{template.tool_text}" else template.end_of_turn
 
 
 def _special_ids(model: TrainedModel) -> dict[str, Any]:
@@ -99,7 +114,8 @@ def _model_config(model: TrainedModel, written: ModelConfig, dtype: str) -> dict
         config |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
     config |= _special_ids(model) | {"dtype": dtype, "torch_dtype": dtype}
     if not model.config.model.is_gpt:
-        context, length = model.config.data.published_context, model.config.data.max_target_length
+        stated, length = source.get("max_position_embeddings"), model.config.data.max_target_length
+        context = stated if isinstance(stated, int) and stated > 0 else None
         config["max_position_embeddings"] = max(context or 0, length) if model.checkpoint else context or length
     return config
 
