@@ -239,7 +239,7 @@ def test_the_key_reference_is_current():
 
 def test_the_key_reference_names_the_values_that_a_key_takes():
     lines = {line.split("=")[0].strip(): line for line in reference.as_text().splitlines()}
-    assert lines["lr_schedule_type"].endswith("Values: `cosine`, `wsd`.")
+    assert lines["lr_schedule_type"].endswith("Values: `cosine`, `linear`, `wsd`, `constant`.")
     assert "`gelu_exact`" in lines["mlp_activations"] and "`float32`" in lines["mu_dtype"]
     assert "Values" not in lines["text_split"] + lines["profiler"] + lines["steps"]
 

@@ -69,9 +69,7 @@ def inherit(from_files: Settings, explicit: Settings, resumes: bool) -> Inherita
         name = os.environ.get("JOBSET_NAME") or text_of(own | explicit, "model_name") or "default"
         settings["run_name"] = dataclasses.replace(saved["model_name"], raw=name)
     before = saved | {key: setting for key, setting in own.items() if setting.is_saved}
-    return Inheritance(
-        with_saved_model(without_replaced(settings, before, shipped), explicit, before), source, copied_keys
-    )
+    return Inheritance(with_saved_model(without_replaced(settings, before), explicit, before), source, copied_keys)
 
 
 def with_saved_model(settings: Settings, explicit: Settings, saved: Settings) -> Settings:
@@ -111,10 +109,12 @@ def _of_weights(parent: Saved, settings: Settings) -> Settings:
     return brought | {key: saved[key] for key in _TOKENIZER_KEYS & saved.keys()}
 
 
-def without_replaced(settings: Settings, saved: Settings, shipped: Settings) -> Settings:
+def without_replaced(settings: Settings, saved: Settings) -> Settings:
     def is_new(key: str) -> bool:
         value = canonical(settings[key].raw) if key in settings and settings[key].rank > 1 else None
         return value is not None and (key not in saved or value != canonical(saved[key].raw))
 
     replaced = {other for key, others in _REPLACES.items() if is_new(key) for other in others}
-    return shipped | {key: each for key, each in settings.items() if not (each.is_saved and key in replaced)}
+    return settings | {
+        key: dataclasses.replace(each, raw="") for key, each in settings.items() if each.is_saved and key in replaced
+    }

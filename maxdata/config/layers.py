@@ -57,6 +57,11 @@ def read_file(path: Location, folder: Path) -> Settings:
     return _of_run(settings, path.parent) if path.name == "config.yml" and is_run(path.parent) else settings
 
 
+def read_run_config(folder: Location) -> Settings:
+    config = folder / "config.yml"
+    return _read_with_parents(config, ()) if isinstance(config, Path) else _read_from_store(str(config))
+
+
 def is_run(folder: Location) -> bool:
     """Whether maxdata has begun a run there. Other programs write a history.json too."""
     try:

@@ -43,8 +43,7 @@ def load_trained_config(path: str | os.PathLike[str], *overrides: str) -> tuple[
     from_files, explicit = read_layers(path, overrides)
     place, saved, folder = saved_runs.find_trained(from_files | explicit)
     settings = from_files | saved | explicit
-    shipped = {key: setting for key, setting in from_files.items() if setting.is_shipped}
-    settings = without_replaced(settings | saved_runs.same_model(settings, saved), saved, shipped)
+    settings = without_replaced(settings | saved_runs.same_model(settings, saved), saved)
     settings = with_saved_model(settings, explicit, saved)
     config = _validate(settings, trains=False)
     refuse_unused_keys(config, explicit, trains=False)

@@ -1,6 +1,5 @@
 """Finds the run that a config names, and reads the settings that it and its checkpoints have saved."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -8,13 +7,14 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxdata.config.layers import Setting, Settings, read_file, text_of, without_default_cache
+from maxdata.config.layers import Setting, Settings, read_run_config, text_of, without_default_cache
 from maxdata.config.model_files import model_location
 from maxdata.config.paths import absolute, find_input
 from maxdata.config.schema import KEYS, Config, DataConfig, ModelConfig
 from maxdata.config.values import Raw, canonical
 from maxdata.errors import DataError, is_outage
 from maxdata.storage import Location, locate, read_document
+from maxdata.storage.checkpoint_names import COMMIT_FILE, can_hold_checkpoints, unfinished_mark
 
 COPIES_FILE, COPIES_VERSION = "data/copies.json", 1
 
@@ -98,7 +98,7 @@ def read_run(folder: Location) -> Settings:
     if not has_saved(folder):
         return {}
     if (folder / "config.yml").exists():
-        return read_file(folder / "config.yml", Path.cwd())
+        return read_run_config(folder)
     newest = read_checkpoint(str(folder))
     return {key: each for key, each in newest.settings.items() if key != "metrics_file"} if newest else {}
 
@@ -107,9 +107,11 @@ def read_checkpoint(given: str) -> Saved | None:
     """Takes what `load_parameters_path` takes. None if that is no readable checkpoint, which is told later."""
     place = locate(given)
     step = place.parent if place.name == "items" else place
+    if not can_hold_checkpoints(place):
+        return None
     try:
         candidates = [step] if (step / "progress").is_dir() else _steps_in(place / "checkpoints") or _steps_in(place)
-        step = next(each for each in candidates if (each / "commit_success.txt").exists())
+        step = next(each for each in candidates if (each / COMMIT_FILE).exists())
         progress = json.loads((step / "progress" / "metadata").read_bytes())
         settings, model = (_as_settings(values, step) for values in (progress.get("settings") or {}, progress["model"]))
     except (OSError, StopIteration, ValueError, LookupError, AttributeError) as error:
@@ -118,7 +120,7 @@ def read_checkpoint(given: str) -> Saved | None:
         return None
     folder = step.parent.parent
     if not settings and (folder / "config.yml").exists():  # Checkpoints up to version 4 hold none.
-        settings = read_file(folder / "config.yml", Path.cwd())
+        settings = read_run_config(folder)
     return Saved(folder, without_default_cache(settings), model)
 
 
@@ -154,15 +156,10 @@ def _kept(saved: Settings, settings: Settings) -> Settings:
 def _steps_in(checkpoints: Location) -> list[Location]:
     """The newest first, without the saves that were cut short."""
     try:
-        with contextlib.suppress(NotADirectoryError):
-            names = {each.name for each in checkpoints.iterdir()} if checkpoints.is_dir() else set()
-            steps = [checkpoints / name for name in sorted(filter(str.isdecimal, names), key=int, reverse=True)]
-            return [
-                step
-                for step in steps
-                if f".{step.name}.unfinished" not in names or (step / "commit_success.txt").exists()
-            ]
-        return []
+        has_any = can_hold_checkpoints(checkpoints) and checkpoints.is_dir()
+        names = {each.name for each in checkpoints.iterdir()} if has_any else set()
+        steps = [checkpoints / name for name in sorted(filter(str.isdecimal, names), key=int, reverse=True)]
+        return [step for step in steps if unfinished_mark(step).name not in names or (step / COMMIT_FILE).exists()]
     except OSError as error:
         raise DataError(f"Cannot read {checkpoints.parent}: {error.strerror}. Check base_output_directory.") from None
 

@@ -11,9 +11,9 @@ import jax
 from maxdata.config import Config
 from maxdata.distributed import cluster
 from maxdata.errors import ConfigError, is_outage
-from maxdata.run.checkpoints.paths import can_hold_checkpoints
 from maxdata.storage import Location, RemotePath, locate, publish, remove_tree, writing
 from maxdata.storage.access import origin_of
+from maxdata.storage.checkpoint_names import can_hold_checkpoints
 
 _SIGHT_SECONDS = 10  # A network disk may take a moment to show a new file to another machine.
 

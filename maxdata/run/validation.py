@@ -21,7 +21,7 @@ from maxdata.errors import DataError
 from maxdata.log import logger
 from maxdata.run.agreement import require_same
 from maxdata.run.checkpoints.damage import Damaged, check_records
-from maxdata.run.checkpoints.paths import COMMIT_FILE, newest_written
+from maxdata.run.checkpoints.paths import newest_written
 from maxdata.run.copies import Copy, take_copies
 from maxdata.run.folder import RunFolder
 from maxdata.run.origin import Origin, plan_history
@@ -29,6 +29,7 @@ from maxdata.run.ownership import check_ownership
 from maxdata.run.progress import Progress
 from maxdata.run.store_check import check_checkpoint_place, check_writable
 from maxdata.storage import Location
+from maxdata.storage.checkpoint_names import COMMIT_FILE
 
 T = TypeVar("T")
 

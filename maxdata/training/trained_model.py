@@ -8,6 +8,7 @@ import optax
 from jax.sharding import Mesh
 
 from maxdata.config import Config
+from maxdata.config.ancestry import source_model
 from maxdata.config.pretrained import Pretrained
 from maxdata.config.saved_runs import WeightsPlace
 from maxdata.config.schema import BYTE_TOKENIZER
@@ -132,9 +133,13 @@ class TrainedModel:
         has_only_chats = accounts["sources"] and all(each.get("examples") for each in accounts["sources"])
         return bool(self.folder) and not has_only_chats
 
+    @functools.cached_property
+    def _source(self) -> Pretrained | None:
+        return source_model(self.config, self.checkpoint)
+
     def published(self, file: str) -> dict[str, object]:
-        """A JSON file of the pretrained model, if there is one."""
-        return (Pretrained.of(self.config).read(file) or {}) if self.config.model.load_hf_model else {}
+        """A JSON file of the published model from which the weights descend, if there is one."""
+        return (self._source and self._source.read(file)) or {}
 
     def stop_ids(self, is_chat: bool) -> list[int]:
         given = (self.published("generation_config.json") or self.published("config.json")).get("eos_token_id")

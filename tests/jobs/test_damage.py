@@ -87,7 +87,11 @@ DAMAGE = {
     "missing progress": lambda step: (step / "progress/metadata").unlink(),
     "empty progress": lambda step: (step / "progress/metadata").write_text(""),
     "wrong step": lambda step: replace(step / "progress/metadata", '"steps_done": 6', '"steps_done": 7'),
-    "wrong key of Orbax": lambda step: replace(step / "_CHECKPOINT_METADATA", "item_handlers", "item_hindlers"),
+    "empty metadata of Orbax": lambda step: (step / "_CHECKPOINT_METADATA").write_text(""),
+    "empty list of arrays": lambda step: (step / "items/_METADATA").write_text(""),
+    "empty index": lambda step: (step / "items/manifest.ocdbt").write_text(""),
+    "flipped index": lambda step: flip_middle(step / "items/manifest.ocdbt"),
+    "empty shapes": lambda step: (step / "items/array_metadatas/process_0").write_text(""),
     "missing marker": lambda step: (step / "commit_success.txt").unlink(),
 }
 
@@ -97,6 +101,16 @@ def test_damage_is_noticed(checkpoint, kind):
     DAMAGE[kind](checkpoint)
     with pytest.raises(Damaged):
         read(checkpoint)
+
+
+def test_no_file_that_is_emptied_cut_or_missing_gives_other_weights_or_an_unknown_error(checkpoint):
+    for path in [path for path in checkpoint.rglob("*") if path.is_file()]:
+        whole = path.read_bytes()
+        for content in (b"", whole[: len(whole) // 2], None):
+            path.unlink() if content is None else path.write_bytes(content)
+            with contextlib.suppress(Damaged):
+                np.testing.assert_equal(read(checkpoint), WEIGHTS)
+        path.write_bytes(whole)
 
 
 @pytest.mark.parametrize("find", [largest_file, lambda step: step / "progress/metadata"])

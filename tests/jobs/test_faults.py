@@ -1,13 +1,11 @@
 """Mistakes, kills and signals."""
 
-import fcntl
 import os
 import pty
 import re
 import signal
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import psutil
@@ -106,11 +104,15 @@ def test_j1_sigkill_leaves_nothing_to_clean_up_and_two_jobs_share_a_cache():
     assert all(name.isdigit() for name in os.listdir("out/run/checkpoints"))
 
 
-def as_in_a_terminal():
-    """The tests themselves may run in the background, or under nohup."""
-    os.setsid()
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
+def as_from_a_terminal(argv):
+    """The tests themselves may run in the background or under nohup, where these signals are ignored."""
+    script = """import fcntl, os, signal, sys, termios
+os.setsid()
+os.isatty(1) and fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+for number in (signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])"""
+    return [sys.executable, "-c", script, *argv]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def as_in_a_terminal():
 def test_a_signal_to_the_launcher_or_to_every_process_saves_and_exits_143(hosts, send, name):
     argv = train_command("steps=1000000", "grain_worker_count=1", "max_num_checkpoints_to_keep=1", hosts=hosts)
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, preexec_fn=as_in_a_terminal, **streams) as launcher:
+    with subprocess.Popen(as_from_a_terminal(argv), **streams) as launcher:
         try:
             wait_until(has_logged(3))
             send(launcher.pid, getattr(signal, name))
@@ -139,15 +141,9 @@ def without_launcher(*overrides):
 
 
 def test_a_closed_terminal_saves():
-    def in_its_own_terminal():
-        as_in_a_terminal()
-        fcntl.ioctl(1, termios.TIOCSCTTY, 0)
-
     reader, terminal = pty.openpty()
-    argv, environment = without_launcher("steps=1000000"), os.environ | {"TERM": "xterm"}
-    with subprocess.Popen(
-        argv, stdout=terminal, stderr=terminal, env=environment, preexec_fn=in_its_own_terminal
-    ) as job:
+    argv, environment = as_from_a_terminal(without_launcher("steps=1000000")), os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(argv, stdout=terminal, stderr=terminal, env=environment) as job:
         try:
             shown = b""
             while b"completed step: 3" not in shown:
@@ -162,7 +158,7 @@ def test_a_closed_terminal_saves():
 def test_a_second_ctrl_c_leaves_a_job_that_is_stuck():
     os.mkfifo("unread")  # Opening it blocks for ever.
     script = "from maxdata import signals\nwith signals.handled_by(print):\n  print(flush=True)\n  open('unread')"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as job:
+    with subprocess.Popen(as_from_a_terminal([sys.executable, "-c", script]), stdout=subprocess.PIPE) as job:
         try:
             job.stdout.readline()
             wait_until(lambda: job.send_signal(signal.SIGINT) or job.poll() is not None)

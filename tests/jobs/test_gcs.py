@@ -12,7 +12,18 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from gcs_emulator import emulated_gcs
-from helpers import assert_same_run, column, sentences, train, train_command, wait_until, write_jsonl
+from helpers import (
+    assert_same_run,
+    column,
+    command,
+    run,
+    sentences,
+    train,
+    train_command,
+    wait_until,
+    write_jsonl,
+    write_sentencepiece,
+)
 from maxdata import load_config
 from maxdata.errors import ConfigError, DataError
 from maxdata.run import growing_files
@@ -93,15 +104,26 @@ def test_j2_a_run_killed_in_a_save_resumes_on_other_hosts_and_is_branched(gcs):
 
     # The branch's own save is refused to one host only, and the other must not wait for it.
     gcs.refuse = lambda call: call.action == "write" and "/ocdbt.process_1/" in call.url and 403
-    branch = ["run_name=branch", f"load_full_state_path={RUN}/checkpoints/6/items"]
+    branch = ["run_name=branch", "metrics_file=", f"load_full_state_path={RUN}/checkpoints/6/items"]
     assert train(*settings, *branch, hosts=2, status=2).stderr.count("Cannot write a checkpoint in gs://") == 2
     assert_same_run(lines(gcs.files("gs://bucket/out/branch")["metrics.jsonl"]), after[7:])
 
 
-def write_checkpoints(run):
+@pytest.mark.slow
+def test_a_run_with_brackets_in_a_bucket_resumes_from_its_own_settings_and_tokenizer(gcs):
+    folder = "gs://bucket/out/lr[3e-3]"
+    settings = ["base_output_directory=gs://bucket/out", "run_name=lr[3e-3]", "max_num_checkpoints_to_keep=1"]
+    train(*settings, f"tokenizer_path={write_sentencepiece('own.model')}", "steps=2")
+    os.unlink("own.model")
+    locate(f"{folder}/checkpoints/1/items/manifest.ocdbt").unlink()  # As release 0.1 left it.
+    assert "at step 2" in run(command(["train", f"{folder}/config.yml", "steps=3"])).stdout
+    assert {name.split("/")[1] for name in gcs.files(folder) if name.startswith("checkpoints/")} == {"2"}
+
+
+def write_checkpoints(folder):
     for name in ["9/commit_success.txt", "10/commit_success.txt", "11/items/commit_success.txt"]:
-        publish(locate(f"{run}/checkpoints/{name}"), b"")
-        publish(locate(f"{run}/checkpoints/{name.split('/')[0]}/progress/metadata"), b"{}")
+        publish(locate(f"{folder}/checkpoints/{name}"), b"")
+        publish(locate(f"{folder}/checkpoints/{name.split('/')[0]}/progress/metadata"), b"{}")
 
 
 def test_j2_a_checkpoint_without_its_commit_file_is_never_taken():

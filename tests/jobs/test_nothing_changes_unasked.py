@@ -118,7 +118,7 @@ def test_commands_refuse_a_misspelt_run_and_a_checkpoint_that_is_far_behind(here
 
 
 def test_the_last_step_is_evaluated_and_the_best_checkpoint_is_kept(here):
-    write_jsonl("other.jsonl", ["river stone QUIET seven"])  # Training helps at first, and then harms.
+    write_jsonl("other.jsonl", ["river XYZ QUIET"])  # Training helps at first, and then harms.
     keys = ["grain_eval_files=other.jsonl", "eval_interval=2", "learning_rate=0.1", "warmup_steps=0", "steps=20"]
     here.start(*keys, "keep_best_checkpoint=true", "max_num_checkpoints_to_keep=1", "checkpoint_period=5")
     here.resume("steps=22")

@@ -71,10 +71,10 @@ def test_a_run_logs_keeps_its_newest_checkpoints_and_is_extended_and_branched():
     assert tuned["learning/loss"] < first[0]["learning/loss"] - 0.3
 
     process = train(*settings, "steps=23", "per_device_batch_size=3")
-    assert "keeps its first learning-rate schedule of 20 steps" in process.stderr
+    assert "planned anew for 23 steps" in process.stdout
     assert "a step had 8 rows and now has 3" in process.stderr
     assert metrics()[:20] == first
-    assert column(metrics()[19:], "learning/current_learning_rate") == pytest.approx([3e-4] * 4)
+    assert metrics()[-1]["learning/current_learning_rate"] == pytest.approx(3e-4)
     shown = inspect(DATA, "max_target_length=32", "base_output_directory=out", "run_name=run", "--steps", "19:22")
     assert column(shown, "step") == [19] * 8 + [20] * 3 + [21] * 3
     one_by_one = inspect(DATA, "max_target_length=32", "global_batch_size=1", "--steps", "152:166")

@@ -95,7 +95,7 @@ def test_a_run_whose_tokens_have_changed_loses_no_record_and_repeats_only_change
     log = run(command(["train", "stored.yml", "steps=9"], hosts=2)).stderr
     repeated = {name: int(rows) for name, rows in re.findall(r"Source (\w+) gives other.* of (\d+) row", log)}
     assert repeated.keys() == {"texts", "few"}
-    assert "other tokens" not in run(command(["train", "stored.yml"])).stderr
+    assert "other tokens" not in run(command(["train", "stored.yml", "steps=none"])).stderr
     rows = inspect("stored.yml", "--steps=5:99")
     assert rows == foretold
     assert sum(column(metrics("out/stored"), "learning/total_weights")[5:]) == sum(

@@ -86,7 +86,7 @@ def _ids_known_to_weights(tokenizer: Tokenizer, config: DataConfig) -> int:
 
 def _load(name: str, config: DataConfig) -> Tokenizer:
     if not name:
-        raise ConfigError(f"tokenizer_path is empty. {_CHOICES}")
+        raise ConfigError(f"tokenizer_path is empty, and text needs the model's tokenizer. {_CHOICES}")
     if name == BYTE_TOKENIZER:
         return ByteTokenizer(BYTE_TOKENIZER.encode())
     tokenizer = _open(locate(name) if os.path.isabs(name) or is_url(name) else _download(name, config))

@@ -12,9 +12,9 @@ from typing import Any
 
 from maxdata.distributed import cluster
 from maxdata.errors import DataError
-from maxdata.run.checkpoints.paths import COMMIT_FILE
 from maxdata.run.progress import CHECKPOINT_VERSION, Progress
 from maxdata.storage import Location, RemotePath, list_tree, remove_tree, writing
+from maxdata.storage.checkpoint_names import COMMIT_FILE
 from maxdata.storage.clients import CONNECTIONS, client_for
 from maxdata.storage.retries import retrying
 

@@ -30,7 +30,8 @@ _GCSFS_MODULES = ("gcsfs", "aiohttp", "google", "requests")  # Orbax uses gcsfs 
 
 def summary(error: BaseException) -> str:
     *_, first = _causes(error)
-    return str(first).split(" [source locations")[0][:400] or type(first).__name__
+    text = str(first).split(" [source locations")[0] or type(first).__name__
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"  # TensorStore names the cause last.
 
 
 def is_damage(error: BaseException) -> bool:

@@ -6,13 +6,7 @@ from pathlib import Path
 
 from maxdata.errors import ConfigError, DataError
 from maxdata.storage import Location, locate
-
-COMMIT_FILE = "commit_success.txt"
-
-
-def can_hold_checkpoints(folder: Location) -> bool:
-    """Orbax takes any other address for a path on the disk."""
-    return isinstance(folder, Path) or folder.url.startswith("gs://")
+from maxdata.storage.checkpoint_names import COMMIT_FILE, can_hold_checkpoints, unfinished_mark
 
 
 def find_checkpoint(key: str, given: str) -> Location:
@@ -46,11 +40,6 @@ def newest_written(folder: Location, passed_over: Collection[Location]) -> Locat
     """Whole or damaged."""
     with _looking_in(folder):
         return next((step for step in _newest_first(folder) if not (step in passed_over or is_unfinished(step))), None)
-
-
-def unfinished_mark(step: Location) -> Location:
-    """It lies beside a checkpoint that is being deleted, or being written in place."""
-    return step.parent / f".{step.name}.unfinished"
 
 
 def is_unfinished(step: Location) -> bool:

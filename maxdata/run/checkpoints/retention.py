@@ -6,10 +6,11 @@ from pathlib import Path
 
 from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
-from maxdata.run.checkpoints.paths import COMMIT_FILE, complete_in, is_unfinished, unfinished_mark
+from maxdata.run.checkpoints.paths import complete_in, is_unfinished
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress
 from maxdata.storage import Location, locate, publish, remove_tree, writing
+from maxdata.storage.checkpoint_names import COMMIT_FILE, unfinished_mark
 
 _OWN_ENTRIES = {"items", "progress", "_CHECKPOINT_METADATA", COMMIT_FILE}
 _TEMPORARY_SUFFIX = ".orbax-checkpoint-tmp"

@@ -19,11 +19,11 @@ from maxdata.log import logger
 from maxdata.run.checkpoints.damage import ARRAY_INDEX, checksum_of, verify_records
 from maxdata.run.checkpoints.failures import told
 from maxdata.run.checkpoints.literal_paths import keep_paths_literal
-from maxdata.run.checkpoints.paths import unfinished_mark
 from maxdata.run.checkpoints.retention import Retention, clear_unfinished
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress
 from maxdata.storage import Location, locate, publish, sync_tree
+from maxdata.storage.checkpoint_names import unfinished_mark
 
 
 class _CheckedZstd(ZstdCompression):  # type: ignore[misc]
