@@ -46,8 +46,6 @@ UNUSED = [
     ("chat_template_path=a.jinja", "chat_template=default", ""),
     ("text_split=line", "text_delimiter=---", ""),
     ("grain_packing_type=concat_then_split", "packing=false", ""),
-    ("data_shuffle_seed=1", "enable_data_shuffling=false", ""),
-    ("shuffle_window_tokens=99", "enable_global_shuffle=true", ""),
     ("max_bad_record_fraction=0.5", "", "on_bad_record=skip"),
     ("global_rampup_samples=99", "", RAMP),
     ("per_device_batch_size_start=2", f"{RAMP} global_batch_size=8 global_batch_size_start=2", RAMP),
@@ -89,6 +87,7 @@ def test_the_command_line_may_switch_off_what_a_file_has_set_up():
 
 def test_harmless_keys_and_a_file_with_all_of_maxtexts_pass():
     load("enable_checkpointing=false checkpoint_period=10 async_checkpointing=false eval_steps=5 profiler_steps=3")
+    load("enable_data_shuffling=false data_shuffle_seed=3 shuffle_window_tokens=99")
     load("dataset_type=synthetic dataset_path=gs://a packing=false max_segments_per_seq=4 train_data_columns=body")
     load("dataset_type=hf hf_path=parquet hf_train_files=a hf_eval_files=b hf_eval_split=train hf_name=")
     defaults = {"add_bos": True, "add_eos": True, "hf_path": "", "global_rampup_samples": 500, "base_emb_dim": 2048}

@@ -13,7 +13,8 @@ from maxdata.config.mixture import SourceConfig
 from maxdata.errors import ConfigError
 from maxdata.storage import keep_secrets, locate
 
-DEMO_FILES = os.path.join(sysconfig.get_path("stdlib"), "*.py")  # As base.yml names them.
+DEMO_PATTERN = "{stdlib}/*.py"  # As base.yml has it.
+DEMO_FILES = DEMO_PATTERN.format(stdlib=sysconfig.get_path("stdlib"))
 
 
 def parse_sources(key: str, text: str, resolve: Callable[[str], str]) -> tuple[SourceConfig, ...]:

@@ -10,7 +10,7 @@ from maxdata.config.layers import Setting, Settings, text_of
 from maxdata.config.model import LLAMA3_ROPE_KEYS, Architecture
 from maxdata.config.pretrained import Pretrained
 from maxdata.config.schema import KEYS, Config, DataConfig
-from maxdata.config.sources import DEMO_FILES
+from maxdata.config.sources import DEMO_FILES, DEMO_PATTERN
 from maxdata.config.values import canonical
 from maxdata.errors import ConfigError
 
@@ -78,7 +78,7 @@ def _asks_for_something(config: Config, given: Settings, key: str) -> bool:
         return True
     if key in (*_NEVER_NEUTRAL, "add_bos"):
         return bool(getattr(config, key)) and not _is_listed(given, key)
-    return getattr(config, key) not in (KEYS[key].default, DEMO_FILES)
+    return getattr(config, key) not in (KEYS[key].default, DEMO_FILES, DEMO_PATTERN)
 
 
 def _of_model(config: Config) -> Iterator[_Unused]:
@@ -145,10 +145,6 @@ def _of_rows(config: Config) -> Iterator[_Unused]:
         yield _Unused(("text_split",), ("text_delimiter",), "text_delimiter is set too. Keep one of them")
     if not data.packing:
         yield _Unused(("grain_packing_type",), ("packing",), "it needs packing=true")
-    if not data.enable_data_shuffling:
-        yield _Unused(("data_shuffle_seed",), ("enable_data_shuffling",), "it needs enable_data_shuffling=true")
-    if data.enable_global_shuffle:
-        yield _Unused(("shuffle_window_tokens",), ("enable_global_shuffle",), "a global shuffle has no windows")
     if data.on_bad_record != "skip":
         yield _Unused(("max_bad_record_fraction",), ("on_bad_record",), "it needs on_bad_record=skip")
 

@@ -187,7 +187,7 @@ def open_corpus(
     if role == "train":
         _check_held_out_files(sources, sources, config)
         if not recorded:  # A run that has begun keeps its settings.
-            check_reading_keys(config, [(source.settings, source.recipe) for source in sources])
+            check_reading_keys(config, [(source.settings, source.recipe, source.files) for source in sources])
     if role == "train" and config.enable_data_shuffling and not config.enable_global_shuffle:
         for source in sources:
             _warn_of_a_local_shuffle(source, config)
