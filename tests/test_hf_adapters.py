@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from helpers import TESTS, maxdata
 from maxdata import ConfigError, DataError, load_config
 from maxdata.config import to_yaml
 from pretrained import assert_same_logits, edit_json, imported, make_model, our_logits
 
-IDS = list(range(200, 264))
+IDS = list(range(190, 254))
 ALL = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
 QUERIES = {"r": 2, "target_modules": ["q_proj"]}
 
@@ -32,7 +33,7 @@ def assert_gives(expected, *overrides, name="adapter"):
     [
         ("llama2", ALL | {"use_rslora": True}),
         ("gpt2", {"r": 2, "target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
-        ("qwen3", {"r": 2, "target_modules": r".*\.(q|up)_proj", "trainable_token_indices": [256, 201]}),
+        ("qwen3", {"r": 2, "target_modules": r".*\.(q|up)_proj", "trainable_token_indices": [250, 201]}),
     ],
 )
 def test_an_adapter_is_merged_or_with_its_own_rank_trained_further(reference, family, settings):
@@ -95,6 +96,17 @@ def test_an_adapter_on_the_hub_takes_the_base_that_it_names_at_one_commit(refere
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert assert_gives(expected, name="owner/adapter")[0].adapter_base_model == f"owner/model@{'b' * 40}"
+
+
+def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(reference):
+    def exported(folder):
+        maxdata("export", "stored.yml", f"--to={folder}")
+        return Path(folder, "model.safetensors").read_bytes()
+
+    shutil.copytree(TESTS / "samples/run-v3", ".", dirs_exist_ok=True)
+    expected = exported("before")
+    reference("models.make_adapter", "model", "model", QUERIES | {"r": 3})
+    assert exported("after") == expected
 
 
 def test_what_an_adapter_has_and_maxdata_lacks_is_refused_by_name(reference):

@@ -169,7 +169,7 @@ def _tokenizes(data: DataConfig, own: bool | None) -> bool:
 
 def _check_demo_corpus(data: DataConfig, given: Settings) -> None:
     """A key that names files tells of a corpus of the user's, even if a script has left it empty."""
-    is_demo = [source.files for source in data.train_sources] == [DEMO_FILES]
+    is_demo = [source.files for source in data.train_sources] in ([], [DEMO_FILES])
     if (
         data.dataset_type != "grain"
         or not is_demo

@@ -100,7 +100,7 @@ def fine_tune(name, rows, rates, weight_decay, adapter=None):
 
 
 def make_adapter(base, folder, settings, vocab_size=None):
-    """Saves a random adapter, and gives its logits for the ids from 200 to 263."""
+    """Saves a random adapter, and gives its logits for the ids from 190 to 253."""
     import peft
 
     torch.manual_seed(1)
@@ -110,7 +110,7 @@ def make_adapter(base, folder, settings, vocab_size=None):
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.add_(torch.randn_like(weight) * 0.1)
         model.save_pretrained(folder)
-        np.save("logits.npy", model.eval()(torch.arange(200, 264)[None]).logits[0].numpy())
+        np.save("logits.npy", model.eval()(torch.arange(190, 254)[None]).logits[0].numpy())
     return "logits.npy"
 
 
