@@ -1,5 +1,6 @@
 """Sorts the errors that come out of Orbax into damage, outages, mistakes, and those that are none of these."""
 
+import json
 import re
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ _NOT_DAMAGE = re.compile(
 )
 # How TensorStore tells of bytes that are missing, cut or changed.
 _DAMAGE = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|(?i:zstd|checksum|crc-?32|byte range)")
+_UNREADABLE = (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError)
 _NO_ROOM = re.compile("No space left|Disk quota exceeded|File too large")
 _NO_ACCESS = re.compile(
     r"PERMISSION_DENIED|UNAUTHENTICATED|Permission denied|Read-only file|Forbidden|http_response_code=\W*40[13]"
@@ -34,10 +36,12 @@ def summary(error: BaseException) -> str:
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"  # TensorStore names the cause last.
 
 
-def is_damage(error: BaseException) -> bool:
+def is_damage(error: BaseException, checkpoint: str) -> bool:
     """Only what is known to be. A checkpoint that is taken for damaged is passed over."""
     causes = list(_causes(error))
-    is_known = any(isinstance(cause, FileNotFoundError) or _DAMAGE.search(str(cause)) for cause in causes)
+    # Neither the path nor the settings that TensorStore appends say what has happened.
+    texts = (re.split(r" \[(source locations|tensorstore_spec)", str(each).replace(checkpoint, ""))[0] for each in causes)
+    is_known = any(map(_DAMAGE.search, texts)) or any(isinstance(cause, _UNREADABLE) for cause in causes)
     return is_known and not any(map(_is_no_damage, causes))
 
 

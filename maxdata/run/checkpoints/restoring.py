@@ -45,7 +45,7 @@ def restore(checkpoint: Location, abstract: dict[str, Any]) -> Any:
                 raise
             sys.unraisablehook = _ignore_abandoned_reads
             logging.getLogger("asyncio").addFilter(_is_not_of_a_further_read)
-            if is_damage(error):
+            if is_damage(error, str(checkpoint)):
                 raise Damaged(checkpoint, summary(error)) from None
             raise told(error, f"Cannot restore the checkpoint {checkpoint}") from None
 
