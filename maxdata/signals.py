@@ -62,7 +62,7 @@ def _listen(reader: int) -> None:
             stopping.start()
         if number == signal.SIGINT and not interrupted_at:
             interrupted_at = time.monotonic()
-            notice = "Saving and stopping. Press Ctrl-C again to leave at once."
+            notice = "Stopping, with a save if there are new steps. Press Ctrl-C again to leave at once."
             threading.Thread(target=logger.warning, args=(notice,), daemon=True).start()  # The terminal may be stuck.
 
 

@@ -162,7 +162,7 @@ def test_lengths_parameters_and_flops():
     ],
 )
 def test_the_devices_behind_the_batch_are_stated(settings, devices, origin, rows):
-    run = check("dataset_type=synthetic", *settings.split())["run"]
+    run = check("dataset_type=synthetic", "grain_train_files=", *settings.split())["run"]
     assert (run["devices"], run["devices_from"], run["rows_per_step"]) == (devices, origin, rows)
 
 

@@ -89,7 +89,7 @@ def _of_run(settings: Settings, folder: Location) -> Settings:
     name = name if place.endswith(f"/{name}") else place.rpartition("/")[2]
     where = {"run_name": name, "base_output_directory": place.removesuffix(f"/{name}") or "/"}
     settings = without_default_cache(settings)
-    settings |= {key: Setting(text, str(folder / "config.yml"), Path.cwd()) for key, text in where.items()}
+    settings |= {key: Setting(text, f"{place}/config.yml", Path.cwd()) for key, text in where.items()}
     return {key: dataclasses.replace(setting, is_saved=True) for key, setting in settings.items()}
 
 

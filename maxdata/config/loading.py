@@ -119,7 +119,8 @@ def _validate(settings: Settings, trains: bool) -> Config:
         given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
         refuse_unused_keys(config, {key: setting for key, setting in settings.items() if setting.rank > 1})
         check_across_sections(config, given)
-        if config.checkpoint.keep_best_checkpoint and config.evaluation.eval_interval <= 0:
+        asks_for_best = config.checkpoint.keep_best_checkpoint and "keep_best_checkpoint" not in config.run.inherited
+        if asks_for_best and config.evaluation.eval_interval <= 0:
             raise ConfigError("keep_best_checkpoint goes by the evaluation loss, so it needs an eval_interval.")
     return config
 

@@ -16,6 +16,7 @@ from maxdata.data.survey import Survey
 from maxdata.data.windows import Ledger, Window, cut_epoch
 from maxdata.errors import DataError
 
+_FEW_BLOCKS = 512  # So few are soon counted, which beats a guess.
 _LOOK_AHEAD_PACE = 2  # The next window is built by the time that half of this one is used.
 
 
@@ -93,10 +94,15 @@ class Source:
         finished = window.end_slot if window.opened is None else window.opened - len(window.waiting or ())
         return rows / window.end_row * finished / len(splits) if finished > len(window.waiting or ()) else None
 
-    def likely_epoch_rows(self) -> float | None:
+    def likely_epoch_rows(self) -> float:
         """From the first window alone, unless the ledger knows."""
-        self.reach(1)
-        return self.epoch_rows or (1 / share if (share := self.estimate_epochs(1)) else None)
+        window = self._first_epoch_window(0)
+        if self.epoch_rows or (share := self.estimate_epochs(1)):
+            return self.epoch_rows or 1 / (share or 1)
+        # No stream has ended yet. Each block of one holds about data_split_bytes, and text compresses to under half.
+        content_bytes = sum(file.size * (2 if file.compressed else 1) for file in self.blocks.splits.files)
+        blocks = content_bytes / self._config.data_split_bytes
+        return blocks * float(np.median(window.block_rows)) if blocks > _FEW_BLOCKS else window.end_row
 
     def restore(self, blocks: set[int]) -> None:
         self.blocks.restore(blocks, self._window_blocks)

@@ -27,6 +27,8 @@ ACCOUNTING_VERSION = 1
 ORIGIN_VERSION = 1
 CHANGES_VERSION = 1
 
+OWN_NAMES = ("config.yml", "metrics.jsonl", "history.json", "wandb.json", "checkpoints", "tensorboard", "data")
+
 _EVENTS = re.compile(r".+/events\.out\.tfevents\.[0-9]+\.[0-9]{6}\.[^/]+")  # As the TensorBoard sink names them.
 
 

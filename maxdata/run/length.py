@@ -51,8 +51,9 @@ def plan_length(config: Config, history: History, saved: Progress | None, is_bra
         steps = cooldown.stop if asked == cooldown.run_steps else min(asked, cooldown.stop)
         length = Length(config, steps, dataclasses.replace(before, cooldown=cooldown))
     else:
-        # Another batch or num_epoch moves the end of a run that is measured in tokens or epochs.
-        has_moved = history.phases != saved.history.phases and (config.run.steps is None or bool(config.data.num_epoch))
+        # Another batch, mixture or num_epoch moves the end of a run that is measured in tokens or epochs.
+        is_other = history.phases != saved.history.phases or saved.history.shares() not in ([], history.shares())
+        has_moved = is_other and (config.run.steps is None or bool(config.data.num_epoch))
         is_new = asked > before.longest_run or not before.has_shape_of(config.optimizer)
         if is_new or has_moved:
             planned = asked if is_new or config.run.steps is None else before.longest_run

@@ -53,11 +53,13 @@ class Origin:
 
     def check_unchanged(self, config: Config) -> None:
         """A run that has saved cannot start from another checkpoint. A moved one is the same."""
-        before = self.settings() if self.is_resume else {}
-        for key in ("load_parameters_path", "load_full_state_path") if self.state and self.is_resume else ():
-            given, frozen = getattr(config.checkpoint, key), Progress.read(self.state).frozen  # type: ignore[arg-type]
+        if not (self.is_resume and self.state and self.folder):
+            return
+        before, began_from, frozen = self.settings(), self.folder.read_origin(), Progress.read(self.state).frozen
+        for key in ("load_parameters_path", "load_full_state_path"):
+            given = getattr(config.checkpoint, key)
             finds_frozen = frozen and frozen.checkpoint and not locate(frozen.checkpoint).exists()
-            if not given or finds_frozen or within_runs(given) == within_runs(before.get(key, "")):
+            if not given or finds_frozen or within_runs(given) in map(within_runs, (before.get(key, ""), began_from)):
                 continue
             message = f"{key}={given} cannot take effect, because {config.run.directory} has a checkpoint of its own."
             if before:

@@ -1,15 +1,15 @@
 """Refuses to write where that would replace what maxdata did not write for this run."""
 
 import json
+import os
 from pathlib import Path
 
 from maxdata.config import Config
 from maxdata.errors import ConfigError
-from maxdata.run.folder import RunFolder
+from maxdata.run.folder import OWN_NAMES, RunFolder
 from maxdata.run.growing_files import is_plain_file
 from maxdata.storage import Location, locate, open_file, writing
 
-_OWN_NAMES = ("config.yml", "metrics.jsonl", "history.json", "wandb.json", "checkpoints", "tensorboard", "data")
 _LONGEST_LINE = 2**20
 
 
@@ -19,8 +19,13 @@ def check_ownership(config: Config) -> None:
     with writing(folder.path):
         if isinstance(folder.path, Path) and folder.path.exists() and not folder.path.is_dir():
             raise ConfigError(f"{folder.path} is a file, so it cannot be a run folder.\nChoose another run_name.")
+        place = locate(config.run.base_output_directory)
+        for name in Path(config.run.run_name).parts:
+            if name in OWN_NAMES and RunFolder(place).is_run():
+                raise ConfigError(f"{folder.path} lies among the files of the run {place}.\nChoose another run_name.")
+            place /= name
         if not folder.is_run():
-            for name in filter(lambda name: _is_in_the_way(folder.path / name), _OWN_NAMES):
+            for name in filter(lambda name: _is_in_the_way(folder.path / name), OWN_NAMES):
                 raise ConfigError(
                     f"{folder.path} is not a run of maxdata, and a run there would overwrite its {name}.\n"
                     "Choose another run_name or base_output_directory."
@@ -41,7 +46,7 @@ def _is_in_the_way(path: Location) -> bool:
 def _check_metrics_file(path: Location, folder: RunFolder) -> None:
     if path == folder.metrics:
         return
-    if any(f"{path}/".startswith(f"{folder.path / name}/") for name in _OWN_NAMES) or path.is_dir():
+    if any(f"{path}/".startswith(f"{folder.path / name}/") for name in OWN_NAMES) or path.is_dir():
         raise ConfigError(f"metrics_file={path} is a folder, or one of the run's own files.\nName a new file.")
     if not (is_plain_file(path) if isinstance(path, Path) else path.exists()):
         return
@@ -64,4 +69,5 @@ def _was_given_to(folder: RunFolder, path: Location) -> bool:
     """A copy of a run does not own the original's file. A run that was moved does."""
     saved = folder.read_settings()
     was = locate(str(saved.get("base_output_directory"))) / str(saved.get("run_name"))
-    return saved.get("metrics_file") == str(path) and (was == folder.path or not RunFolder(was).is_run())
+    is_same = os.path.realpath(str(was)) == os.path.realpath(str(folder.path))
+    return saved.get("metrics_file") == str(path) and (is_same or not RunFolder(was).is_run())

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from helpers import column, files_in, metrics, saved_steps, sentences, write_jsonl, write_sentencepiece
+from helpers import column, compress, files_in, metrics, saved_steps, sentences, write_jsonl, write_sentencepiece
 from maxdata import load_config
 from run_fixtures import FIRST_LAUNCH
 
@@ -154,6 +154,10 @@ def test_data_that_ends_early_gets_a_schedule_that_fits_and_a_last_evaluation(he
     ample = ["grain_train_files=many.jsonl", "data_split_bytes=1000", "shuffle_window_tokens=4000", "num_epoch=1"]
     assert "Counting" not in here.start(*ample, "steps=1", "run_name=ample")
     assert len(list(Path("out/ample/data/ledger/0").iterdir())) < 4
+    stream = compress(write_jsonl("stream.jsonl", sentences(9000)))
+    assert "Counting" not in here.start(
+        *ample, f"grain_train_files={stream}", "data_split_bytes=200", "steps=1", "run_name=gz"
+    )
 
 
 @pytest.mark.parametrize("lora", [[], ["lora_rank=1", "load_parameters_path=out/base"]])
@@ -192,6 +196,7 @@ def test_check_passes_exactly_what_train_accepts(here):
     for keys in [
         ["run_name=mine"],
         ["run_name=file"],
+        ["run_name=run/checkpoints/9"],
         ["run_name=file/below"],
         ["metrics_file=a.jsonl"],
         ["metrics_file=out/run/history.json"],

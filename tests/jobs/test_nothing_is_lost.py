@@ -119,7 +119,7 @@ def test_retention_spares_what_other_runs_need(here):
     here.start("run_name=tuned/lora", "load_parameters_path=out/run/checkpoints/0", "lora_rank=1", "steps=1")
     Path("out/tuned/lora/data/origin.json").unlink()  # Release 0.1 wrote none.
     here.resume(
-        "run_name=unsaved",
+        "run_name=run/unsaved",
         "load_full_state_path=out/run/checkpoints/1",
         "save_checkpoint_on_completion=false",
         "checkpoint_period=9",

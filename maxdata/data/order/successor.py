@@ -95,7 +95,7 @@ class Succession:
         stretch = self._holding(rows - 1)
         return stretch.source.estimate_epochs(stretch.own(rows))
 
-    def likely_epoch_rows(self) -> float | None:
+    def likely_epoch_rows(self) -> float:
         return self.epoch_rows or self._past.likely_epoch_rows()
 
     def _stretches(self) -> list[_Stretch]:

@@ -40,7 +40,9 @@ def is_damage(error: BaseException, checkpoint: str) -> bool:
     """Only what is known to be. A checkpoint that is taken for damaged is passed over."""
     causes = list(_causes(error))
     # Neither the path nor the settings that TensorStore appends say what has happened.
-    texts = (re.split(r" \[(source locations|tensorstore_spec)", str(each).replace(checkpoint, ""))[0] for each in causes)
+    texts = (
+        re.split(r" \[(source locations|tensorstore_spec)", str(each).replace(checkpoint, ""))[0] for each in causes
+    )
     is_known = any(map(_DAMAGE.search, texts)) or any(isinstance(cause, _UNREADABLE) for cause in causes)
     return is_known and not any(map(_is_no_damage, causes))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from maxdata.errors import DataError, is_outage
 from maxdata.log import logger
 from maxdata.run.checkpoints.paths import complete_in, is_unfinished
-from maxdata.run.folder import RunFolder
+from maxdata.run.folder import OWN_NAMES, RunFolder
 from maxdata.run.progress import Progress
 from maxdata.storage import Location, locate, publish, remove_tree, writing
 from maxdata.storage.checkpoint_names import COMMIT_FILE, unfinished_mark
@@ -67,14 +67,15 @@ def _needed_by(run: RunFolder) -> list[str]:
     return [path for path in (run.read_origin(), frozen and frozen.checkpoint) if path]
 
 
-def _runs_in(folder: Location, depth: int) -> Iterator[RunFolder]:
+def _runs_in(folder: Location, depth: int, passed_over: Collection[str] = ("data_cache",)) -> Iterator[RunFolder]:
+    """A run may lie inside another, as `trunk/cooled` does."""
     for child in folder.glob("*/") if isinstance(folder, Path) else folder.iterdir():
-        if child.name != "data_cache" and not child.name.startswith("."):
+        if child.name not in passed_over and not child.name.startswith("."):
             with _passing_over_the_unreadable():
-                if RunFolder(child).is_run():
+                if is_run := RunFolder(child).is_run():
                     yield RunFolder(child)
-                elif depth > 1:
-                    yield from _runs_in(child, depth - 1)
+                if depth > 1:
+                    yield from _runs_in(child, depth - 1, OWN_NAMES if is_run else ())
 
 
 @contextlib.contextmanager
