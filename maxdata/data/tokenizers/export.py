@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from maxdata.data.tokenizers import descriptions
+from maxdata.data.tokenizers import descriptions, tokenizer_files
 from maxdata.data.tokenizers.base import Tokenizer
 from maxdata.data.tokenizers.descriptions import Description
 from maxdata.data.tokenizers.pipeline import make_encoder
@@ -96,10 +96,7 @@ def _sentencepiece_model(tokenizer: Tokenizer) -> tuple[bytes, Any] | None:
     from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2
 
-    from maxdata.data.tokenizers.sentencepiece_model import SentencePieceTokenizer
-
-    is_own = isinstance(tokenizer, SentencePieceTokenizer)
-    content = tokenizer._content if is_own else tokenizer.settings.files.get(SENTENCEPIECE_FILE, b"")
+    content = tokenizer_files(tokenizer).get(SENTENCEPIECE_FILE, b"")
     try:
         model = sentencepiece_model_pb2.ModelProto.FromString(content)
     except DecodeError:  # Llama 3's tiktoken file has this name too.
