@@ -29,7 +29,12 @@ def chat_settings(files, *overrides):
     Path("chat.jinja").write_text(TEMPLATE)
     defaults = "use_sft=true sft_train_on_completion_only=true chat_template_path=chat.jinja tokenizer_path=bytes"
     plain = "num_epoch=1 packing=false enable_data_shuffling=false max_target_length=256"
-    return last_wins([f"grain_train_files={files}", *defaults.split(), *plain.split(), *overrides])
+    settings = last_wins([f"grain_train_files={files}", *defaults.split(), *plain.split(), *overrides])
+    # Keys without effect are refused.
+    has_template = any(setting.startswith("chat_template=") for setting in settings)
+    has_no_chats = {"use_sft=false", "use_sft=False", "tokenize_train_data=false"} & set(settings)
+    unused = ("chat_template_path=",) * has_template + ("sft_",) * bool(has_no_chats)
+    return [setting for setting in settings if not setting.startswith(unused)]
 
 
 def chat_config(files, *overrides):

@@ -132,7 +132,7 @@ class Training:
             warm = ["tokenizer_path=bytes", f"data_cache_dir={scratch}/blocks", f"jax_cache_dir={scratch}/programs"]
             prepared = _settings(self._work, QUICK, [*warm, f"base_output_directory={scratch}"])
             self._work.run(self._work.job("maxdata", "prepare", prepared))
-            synthetic = ["dataset_type=synthetic", f"steps={half + 1}"]
+            synthetic = ["dataset_type=synthetic", "grain_train_files=", f"steps={half + 1}"]
             saving = ["enable_checkpointing=true", f"checkpoint_period={CHECKPOINT_PERIOD}"]
             runs = [("maxdata", [*warm, *settings]) for settings in ([], synthetic, saving)]
             plain, made_up, saved = _train(self._work, QUICK, runs)
