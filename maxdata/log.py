@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import sys
-import threading
 
 from maxdata.credentials import without_secrets
 from maxdata.errors import Preempted
@@ -15,7 +14,7 @@ logger = logging.getLogger("maxdata")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PREFIXES = {logging.WARNING: "notice: ", logging.ERROR: "error: "}
-_may_go_unread = threading.Event()
+_may_go_unread = False  # Not an Event: signal handlers set it, and must take no lock.
 
 
 def printable(text: str) -> str:
@@ -51,14 +50,15 @@ class _Terminal(logging.Handler):
             stream.flush()
         except OSError as error:
             # A terminal that was closed gives EIO, and may do so before its SIGHUP arrives.
-            if error.errno != errno.EIO and not _may_go_unread.is_set():
+            if error.errno != errno.EIO and not _may_go_unread:
                 raise
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def go_on_unread() -> None:
     """The signal that stops a run also ends a `tee` that reads its log, and the run has still to save."""
-    _may_go_unread.set()
+    global _may_go_unread
+    _may_go_unread = True
 
 
 def log_to_terminal(host: int = 0, stdout_is_data: bool = False) -> None:
