@@ -9,7 +9,18 @@ import pytest
 
 from chat_styles import CHATML
 from chats import turns, write_rows
-from helpers import command, inspect, maxdata, read_documents, run, sentences, train, write_jsonl, write_sentencepiece
+from helpers import (
+    TESTS,
+    command,
+    inspect,
+    maxdata,
+    read_documents,
+    run,
+    sentences,
+    train,
+    write_jsonl,
+    write_sentencepiece,
+)
 from maxdata import ConfigError
 from maxdata.storage.hub_models import fetch_model_files
 from pretrained import edit_json, make_model
@@ -85,6 +96,14 @@ def test_smollm2_keeps_its_step_for_digits_in_chats():
     write_rows("a.jsonl", [{"text": "a\n\n1"}, {"messages": turns("a\n\n1", "b")}])
     text, chat = read_documents("a.jsonl", f"tokenizer_path={SMOLLM}", "use_sft=true")
     assert len(text) == 5 and str(text[1:4])[1:-1] in str(chat)
+
+
+def test_new_tokens_leave_a_bare_sentencepiece_model_its_bos():
+    keys = [f"load_hf_model={TESTS / 'samples/run-v3/model'}", "vocab_size=400", "override_model_config=true"]
+    keys += [f"tokenizer_path={write_sentencepiece('bare.model')}"]
+    (document,) = read_documents(write_jsonl("a.jsonl", ["a"]), *keys)
+    assert document[0] == 1
+    assert read_documents("a.jsonl", *keys, "new_tokens=[<plan>]") == [document]
 
 
 def test_a_published_model_gets_only_the_bos_that_its_tokenizer_adds(reference):

@@ -119,6 +119,7 @@ import sys, gcsfs.retry, jax, tensorstore
 from maxdata import load_config
 from maxdata.errors import MaxdataError
 from maxdata.storage import locate
+from maxdata.run.checkpoints.damage import Damaged
 from maxdata.run.checkpoints.failures import told
 from maxdata.run.checkpoints.restoring import restore_weights
 from maxdata.run.checkpoints.saving import Checkpoints
@@ -131,11 +132,11 @@ for folder in map(locate, sys.argv[1:]):
         try:
             act(config, print, False)
         except MaxdataError as error:
-            print(error.exit_status, type(error).__name__)
+            print(error.exit_status, isinstance(error, Damaged))
     context = {"gcs_request_retries": {"max_retries": 1, "initial_delay": "1ms"}}
     store = tensorstore.KvStore.open({"driver": "gcs", "bucket": "bucket", "context": context}).result()
     error = told(store.write(folder.name, "a").exception(), "")
-    print(error.exit_status, type(error).__name__)
+    print(error.exit_status, isinstance(error, Damaged))
 """
 
 
@@ -145,7 +146,7 @@ def test_checkpoints_in_an_outage(gs, monkeypatch):
     faults = {"down": 503, "rejected": gcs_error(401, "Invalid Credentials"), "denied": 403}
     gs.fault = lambda request: next((fault for name, fault in faults.items() if name in request.target), None)
     told = run([sys.executable, "-c", CHECKPOINT_FAULTS, *(f"{gs.url}/{name}" for name in faults)]).stdout
-    assert told.splitlines() == ["1 MaxdataError"] * 6 + ["2 DataError"] * 3
+    assert told.splitlines() == ["1 False"] * 6 + ["2 False"] * 3
 
 
 class ModelHub(Site):

@@ -112,7 +112,9 @@ def _validate(settings: Settings, trains: bool) -> Config:
     if mistakes:
         raise ConfigError("\n".join(dict.fromkeys(mistakes)))
     data = sections["data"]
-    sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources})
+    is_demo = data.dataset_type == "grain" and not (data.sources or data.grain_train_mixture_config_path)
+    is_demo &= settings["grain_train_files"].is_shipped
+    sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources, "is_demo": is_demo})
     configure(data.access)
     config = Config(**sections)
     if trains:

@@ -4,6 +4,7 @@ Users write flat keys. Each section takes those that it declares, so two section
 """
 
 import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -71,6 +72,10 @@ class RunConfig(Section):
             raise ValueError("it must name a folder inside base_output_directory, other than data_cache")
         if any(len(part.encode(errors="replace")) > 255 for part in Path(name).parts):
             raise ValueError("it is too long for a folder name")
+        try:
+            os.fsencode(name)
+        except UnicodeEncodeError:
+            raise ValueError("this machine's locale cannot spell it in a folder name. Use a UTF-8 locale") from None
         return name
 
     @property
@@ -228,6 +233,7 @@ class DataConfig(_Rows):
     longest_row: int | None = None  # While max_target_length is open: how far it may grow to fit the chats.
     tokenizer_copy: str = ""  # A run's own, which is read in place of tokenizer_path.
     chat_template_copy: str = ""
+    is_demo: bool = False  # The files to train on are those of base.yml.
 
     # Not keys either: a run fixes these at its first launch.
     order_version: int = ORDER_VERSION

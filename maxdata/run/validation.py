@@ -17,7 +17,7 @@ from maxdata.data.files import hub
 from maxdata.data.history import History
 from maxdata.data.manifest import Manifest
 from maxdata.distributed import cluster
-from maxdata.errors import DataError
+from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
 from maxdata.run.agreement import require_same
 from maxdata.run.checkpoints.damage import Damaged, check_records
@@ -63,6 +63,7 @@ def validate_launch(
         require_same("where they start", {"the checkpoint": checkpoint.name}, "Give all of them the same one.")
         check_records(checkpoint)
     origin.check_unchanged(config)
+    _refuse_the_demo(config, origin)
     config, corpus, revisions = _open_data(config, origin)
     if corpus and fits_rows:
         config, corpus = with_fitted_rows(config, corpus, revisions, Turns(jax.process_index(), jax.process_count()))
@@ -87,6 +88,16 @@ def falling_back(folder: RunFolder, attempt: Callable[[list[Location]], T]) -> T
                 raise  # It was asked for by name.
             logger.warning(f"{str(damage).splitlines()[0]}\nFalling back to the checkpoint before it.")
             damaged.append(damage.checkpoint)
+
+
+def _refuse_the_demo(config: Config, origin: Origin) -> None:
+    model = config.model
+    if config.data.is_demo and not origin.state and (model.load_hf_model or model.model_name != "default"):
+        key = "load_hf_model" if model.load_hf_model else "model_name"
+        raise ConfigError(
+            f"{key} names a model, but no key names data for it, and the corpus of base.yml is only for the demo.\n"
+            "Set grain_train_files, or dataset_type=synthetic to measure speed."
+        )
 
 
 def _open_data(config: Config, origin: Origin) -> tuple[Config, Corpus | None, dict[str, str]]:

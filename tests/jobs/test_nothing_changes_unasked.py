@@ -9,13 +9,14 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from helpers import column, compress, files_in, metrics, saved_steps, sentences, write_jsonl, write_sentencepiece
+from helpers import TESTS, column, compress, files_in, metrics, saved_steps, sentences, write_jsonl, write_sentencepiece
 from maxdata import load_config
 from run_fixtures import FIRST_LAUNCH
 
 pytestmark = pytest.mark.slow
 
 RATE = "learning/current_learning_rate"
+MODEL = TESTS / "samples/run-v3/model"
 SHAPELESS = ["max_target_length=16", "global_batch_size=2", "dtype=float32", "grain_train_files=a.jsonl"]
 
 
@@ -53,8 +54,7 @@ def test_a_saved_mesh_gives_way_on_devices_that_it_does_not_fit(here):
 
 
 def test_auto_stays_auto_and_a_published_model_gets_it_under_any_shipped_config(here):
-    model = Path(__file__).parents[1] / "samples/run-v3/model"
-    keys = [f"load_hf_model={model}", "grain_train_files=a.jsonl", "hardware=cpu"]
+    keys = [f"load_hf_model={MODEL}", "grain_train_files=a.jsonl", "hardware=cpu"]
     for name in ("base.yml", "maxtext.yml", "sft.yml"):
         assert load_config(name, *keys).learning_rate == 0.00031
     assert load_config("base.yml", *keys, "learning_rate=3e-3").learning_rate == 3e-3
@@ -210,6 +210,8 @@ def test_check_passes_exactly_what_train_accepts(here):
         [*new, "chat_template_path=absent.jinja"],
         [*new, "grain_train_files=small.jsonl", "num_epoch=1", "steps=99", "warmup_steps=50"],
         [*new, "load_parameters_path=out/run", "tokenizer_path=other.model"],
+        ["run_name=new", f"load_hf_model={MODEL}", "tokenizer_path=bytes"],
+        ["run_name=new", "model_name=gpt3-52k", "tokenizer_path=bytes"],
         [*branch, "steps=6"],
         [*branch, "cooldown_steps=99999"],
     ]:
@@ -217,6 +219,7 @@ def test_check_passes_exactly_what_train_accepts(here):
             here.on_run(command, *keys, status=2).partition("error: ")[2] for command in ("check", "train")
         )
         assert checked == trained != ""
+        assert ("only for the demo" in checked) == ("tokenizer_path=bytes" in keys)
     assert Path("a.jsonl").read_bytes() == corpus
     Path("out/run/checkpoints/5/commit_success.txt").unlink()
     for command in ("check", "train"):

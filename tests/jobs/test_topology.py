@@ -50,8 +50,9 @@ def test_s5_s6_s8_a_run_on_2_then_4_then_1_hosts_equals_an_unbroken_one():
 
     assert_same_run(metrics(), metrics("out/unbroken"))
     evaluations, expected = (metrics(folder, "eval/avg_loss") for folder in ("out/run", "out/unbroken"))
-    assert column(evaluations, "step") == [1, 7, 13, 19]
-    assert column(evaluations, "eval/total_weights") == [count_targets(held_out)] * 4
+    assert column(evaluations, "step") == [1, 6, 7, 13, 14, 19, 23]  # Each launch evaluates its last step.
+    assert column(evaluations, "eval/total_weights") == [count_targets(held_out)] * 7
+    evaluations = [each for each in evaluations if each["step"] not in (6, 14)]
     np.testing.assert_allclose(column(evaluations, "eval/avg_loss"), column(expected, "eval/avg_loss"), rtol=2e-4)
 
     # What the devices trained on is what inspect shows, here from the run's own saved config.

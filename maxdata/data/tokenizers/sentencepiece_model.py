@@ -60,10 +60,15 @@ class SentencePieceTokenizer(Tokenizer):
 
     def needs_pipeline(self) -> bool:
         """A model that has no other form can do without, as long as its settings add no token and change no end."""
-        settings = self.settings
-        if not (self.new_tokens or settings.values or settings.read("added_tokens.json")):
-            return False
-        return self.once("needs pipeline", self._settings_need_pipeline) or bool(self.new_tokens)
+        return self._is_changed_by_settings() or bool(self.new_tokens)
+
+    def adds_bos(self) -> bool:
+        """New tokens make a bare model need a pipeline, but say nothing about its BOS."""
+        return not self._is_changed_by_settings() or super().adds_bos()
+
+    def _is_changed_by_settings(self) -> bool:
+        has_settings = self.settings.values or self.settings.read("added_tokens.json")
+        return bool(has_settings) and self.once("needs pipeline", self._settings_need_pipeline)
 
     def _settings_need_pipeline(self) -> bool:
         model = _Model(self._content)
