@@ -75,7 +75,7 @@ def test_a_key_without_effect_is_refused_on_the_command_line_and_in_a_file(setti
     with pytest.raises(ConfigError, match=message):
         load(setting, write_yaml("mine.yml", f"steps=1 {without_effect}"))
     Path("saved.yml").write_text(to_yaml(config := load(f"{setting} {with_effect}")))
-    assert load_config("saved.yml") == config
+    assert load_config("saved.yml") == config.with_data(is_demo=False)  # The file names the corpus.
 
 
 def test_the_command_line_may_switch_off_what_a_file_has_set_up():
@@ -151,7 +151,10 @@ def test_a_shipped_shape_needs_no_tokenizer_for_ids_and_takes_bytes_if_asked():
 
 def test_check_refuses_them_as_training_does(capsys):
     write_jsonl("a.jsonl", ["abc"])
-    for settings, message in (("hf_train_files=a.jsonl", "dataset_type=hf"), ("model_name=gpt3-52k", "tokenizer_path")):
+    for settings, message in (
+        ("hf_train_files=a.jsonl", "dataset_type=hf"),
+        (f"{MINE} model_name=gpt3-52k", "tokenizer_path"),
+    ):
         for command in ("check", "train"):
-            output = maxdata(command, "base.yml", settings, status=2)
+            output = maxdata(command, "base.yml", *settings.split(), status=2)
             assert message in output + capsys.readouterr().err
