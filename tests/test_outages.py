@@ -127,7 +127,7 @@ from maxdata.run.checkpoints.saving import Checkpoints
 gcsfs.retry.is_retriable = lambda error: False  # Its pauses add up to half a minute.
 weights = {"a": jax.ShapeDtypeStruct((1,), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))}
 for folder in map(locate, sys.argv[1:]):
-    config = load_config("base.yml", f"base_output_directory={folder}")
+    config = load_config("base.yml", f"base_output_directory={folder}", "storage_attempts=1")
     for act in (Checkpoints, lambda *_: restore_weights(folder / "0", weights)):
         try:
             act(config, print, False)
