@@ -16,8 +16,8 @@ from helpers import maxdata, run
 from maxdata import ConfigError, DataError, load_config
 from maxdata.config.pretrained import Pretrained
 from maxdata.errors import OUTAGE_ADVICE, MaxdataError
+from maxdata.run.store_check import check_store
 from maxdata.storage import Access, clients, configure, describe, locate, writing
-from maxdata.training.store_check import check_store
 from maxdata.training.wandb_sink import WeightsAndBiases
 from web_servers import STALL, Site, file_answer
 
@@ -48,7 +48,7 @@ def test_a_disk_that_has_lost_its_server_is_an_outage_and_a_full_one_a_mistake(n
         raise OSError(getattr(errno, name), "no")
     sent = pickle.loads(pickle.dumps(failure.value))  # As from a loader's process.
     is_mistake = name in ("ENOSPC", "EACCES")
-    assert (sent.exit_status, "Make room" in str(sent)) == (2 if is_mistake else 1, is_mistake)
+    assert (sent.exit_status, "Make room" in str(sent)) == (2 if is_mistake else 1, name == "ENOSPC")
 
 
 @pytest.mark.parametrize(("fault", "status"), [(503, 1), (403, 2)])
@@ -119,21 +119,24 @@ import sys, gcsfs.retry, jax, tensorstore
 from maxdata import load_config
 from maxdata.errors import MaxdataError
 from maxdata.storage import locate
-from maxdata.training.checkpoint_failures import told
-from maxdata.training.checkpoints import Checkpoints, restore_weights
+from maxdata.run.checkpoints.damage import Damaged
+from maxdata.run.checkpoints.failures import told
+from maxdata.run.checkpoints.restoring import restore_weights
+from maxdata.run.checkpoints.saving import Checkpoints
 
 gcsfs.retry.is_retriable = lambda error: False  # Its pauses add up to half a minute.
 weights = {"a": jax.ShapeDtypeStruct((1,), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))}
 for folder in map(locate, sys.argv[1:]):
+    config = load_config("base.yml", f"base_output_directory={folder}", "storage_attempts=1")
     for act in (Checkpoints, lambda *_: restore_weights(folder / "0", weights)):
         try:
-            act(folder, load_config().checkpoint, print)
+            act(config, print, False)
         except MaxdataError as error:
-            print(error.exit_status, type(error).__name__)
+            print(error.exit_status, isinstance(error, Damaged))
     context = {"gcs_request_retries": {"max_retries": 1, "initial_delay": "1ms"}}
     store = tensorstore.KvStore.open({"driver": "gcs", "bucket": "bucket", "context": context}).result()
-    error = told(store.write(folder.name, "a").exception(), "", "")
-    print(error.exit_status, type(error).__name__)
+    error = told(store.write(folder.name, "a").exception(), "")
+    print(error.exit_status, isinstance(error, Damaged))
 """
 
 
@@ -143,7 +146,7 @@ def test_checkpoints_in_an_outage(gs, monkeypatch):
     faults = {"down": 503, "rejected": gcs_error(401, "Invalid Credentials"), "denied": 403}
     gs.fault = lambda request: next((fault for name, fault in faults.items() if name in request.target), None)
     told = run([sys.executable, "-c", CHECKPOINT_FAULTS, *(f"{gs.url}/{name}" for name in faults)]).stdout
-    assert told.splitlines() == ["1 MaxdataError"] * 6 + ["2 DataError"] * 3
+    assert told.splitlines() == ["1 False"] * 6 + ["2 False"] * 3
 
 
 class ModelHub(Site):

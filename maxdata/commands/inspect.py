@@ -11,14 +11,13 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from maxdata.commands.arguments import add_config_arguments, config_from, path_and_overrides, trained_config_from
-from maxdata.commands.report import run_around
+from maxdata.commands.arguments import add_config_arguments, config_from, trained_config_from
 from maxdata.config import Config
 from maxdata.errors import ConfigError
 from maxdata.log import logger, printable
 
 if TYPE_CHECKING:
-    from maxdata.training.replay import Replay
+    from maxdata.run.replay import Replay
 
 STDOUT_IS_DATA = True
 
@@ -40,18 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = config_from(arguments)
-    if (folder := run_around(*path_and_overrides(arguments))) and folder != config.run.directory:
-        arguments.overrides = [
-            *arguments.overrides,
-            f"base_output_directory={folder.parent}",
-            f"run_name={folder.name}",
-        ]
-        config = config_from(arguments)
     if arguments.checkpoint is not None and not arguments.losses:
         raise ConfigError("--checkpoint is for --losses.")
     if arguments.rows and arguments.find:
         raise ConfigError("--rows does not go with --find, which looks at all rows.")
-    from maxdata.training.replay import Replay
+    from maxdata.run.replay import Replay
 
     with Replay(config) as replay:
         if arguments.find:
@@ -96,11 +88,11 @@ def _find(arguments: argparse.Namespace, replay: "Replay", steps: range) -> None
 
 def _steps_so_far(config: Config) -> range:
     """Or the planned ones, if the run has not begun."""
-    from maxdata.training.run_folder import RunFolder
+    from maxdata.run.folder import RunFolder
 
     folder = RunFolder(config.run.directory)
     latest = [*folder.saved_steps(), *(record["step"] for record in itertools.islice(folder.latest_steps(), 1))]
-    if not latest and config.steps <= 0:
+    if not latest and not config.steps:
         raise ConfigError(f"{folder.path} has done no step, and steps is not set.\nSay where to look with --steps A:B.")
     return range(max(latest) + 1 if latest else config.steps)
 

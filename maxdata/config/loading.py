@@ -11,13 +11,14 @@ import yaml
 
 from maxdata.config import maxtext, saved_runs
 from maxdata.config.checks import check_across_sections
+from maxdata.config.inheritance import inherit, with_saved_model, without_replaced
 from maxdata.config.layers import Setting, Settings, add_secrets, read_layers, shown
 from maxdata.config.mixture import SourceConfig, StageConfig, given_settings
-from maxdata.config.model_files import with_model
 from maxdata.config.paths import resolve_paths
 from maxdata.config.row_length import published_sizes, row_length
 from maxdata.config.schema import KEYS, SECTIONS, Config, ModelConfig
 from maxdata.config.tfds import with_tfds_files
+from maxdata.config.unused_keys import refuse_unused_keys
 from maxdata.config.values import canonical, for_type
 from maxdata.errors import ConfigError
 from maxdata.storage import Access, configure
@@ -25,35 +26,47 @@ from maxdata.storage import Access, configure
 _ENTRY_TYPES = {"sources": SourceConfig, "mixture_stages": StageConfig}
 
 
-def load_config(path: str | os.PathLike[str] = "base.yml", *overrides: str, needs_data: bool = True) -> Config:
+def load_config(
+    path: str | os.PathLike[str] = "base.yml", *overrides: str, needs_data: bool = True, resumes: bool = False
+) -> Config:
     """Loads a YAML file, or a shipped config by name, and applies `key=value` overrides.
 
+    With `resumes`, it starts from the saved settings of the run that they resume or branch from, as `train` does.
     Raises ConfigError, which lists every mistake found.
     """
-    from_files, explicit = read_layers(path, overrides)
-    settings = from_files | explicit
-    return _validate(with_model(settings | saved_runs.pinned_model(settings), explicit), trains=needs_data)
+    settings, folder, copied_keys = inherit(*read_layers(path, overrides), resumes)
+    return saved_runs.with_copies(_validate(settings, trains=needs_data), folder, copied_keys)
 
 
 def load_trained_config(path: str | os.PathLike[str], *overrides: str) -> tuple[Config, saved_runs.WeightsPlace]:
     """For commands that use a model and train none. The run gives the model's settings and the data's."""
     from_files, explicit = read_layers(path, overrides)
-    place, saved = saved_runs.find_trained(from_files | explicit)
+    place, saved, folder = saved_runs.find_trained(from_files | explicit)
     settings = from_files | saved | explicit
-    return _validate(with_model(settings | saved_runs.same_model(settings, saved), explicit), trains=False), place
+    settings = without_replaced(settings | saved_runs.same_model(settings, saved), saved)
+    settings = with_saved_model(settings, explicit, saved)
+    config = _validate(settings, trains=False)
+    refuse_unused_keys(config, explicit, trains=False)
+    return saved_runs.with_copies(config, folder), place
+
+
+def saved_values(config: Config) -> dict[str, Any]:
+    """Every key with its resolved value, but for those that were given as `auto`."""
+    values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
+    values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
+    values |= dict.fromkeys(
+        config.run.automatic | ({"max_target_length"} if config.data.longest_row else set()), "auto"
+    )
+    if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
+        del values["tokenizer_path"]
+    if config.model.load_hf_model and not config.model.override_model_config:
+        del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
+    return values
 
 
 def to_yaml(config: Config) -> str:
-    """Every key with its resolved value, as a file that `load_config` reads back."""
-    values = {key: getattr(config, key) for key, field in KEYS.items() if field.repr}
-    values |= {key: list(map(given_settings, values[key])) for key in _ENTRY_TYPES}
-    if config.data.tokenizer_path == config.model.load_hf_model:  # So that it follows a model that has moved.
-        del values["tokenizer_path"]
-    if config.data.longest_row:
-        values["max_target_length"] = "auto"
-    if config.model.load_hf_model and not config.model.override_model_config:
-        del values["vocab_size"]  # If the tokenizer has raised it, it would disagree with the model's.
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    """A file that `load_config` reads back."""
+    return yaml.safe_dump(saved_values(config), sort_keys=False, allow_unicode=True)
 
 
 def _validate(settings: Settings, trains: bool) -> Config:
@@ -79,7 +92,11 @@ def _validate(settings: Settings, trains: bool) -> Config:
         add_secrets(setting.secrets, secrets)
     values["secrets"] = tuple(secrets.items())
     configure(Access(secrets=secrets))
-    values |= _overruled_source_keys(values, settings)
+    values |= _overruled_source_keys(values, settings) | _overruled_lengths(values, settings)
+    if values.get("load_hf_model") and settings["learning_rate"].is_shipped:  # Theirs are for training from scratch.
+        values["learning_rate"] = "auto"
+    values["automatic"] = {key for key in ("learning_rate", "max_target_length") if values.get(key) == "auto"}
+    values["inherited"] = {key for key, setting in settings.items() if setting.is_saved}
     values |= resolve_paths(values, lambda key: settings[key].folder if key in settings else Path.cwd())
     values |= published_sizes(values)
     values |= row_length(values, settings)
@@ -95,12 +112,18 @@ def _validate(settings: Settings, trains: bool) -> Config:
     if mistakes:
         raise ConfigError("\n".join(dict.fromkeys(mistakes)))
     data = sections["data"]
-    sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources})
+    is_demo = data.dataset_type == "grain" and not (data.sources or data.grain_train_mixture_config_path)
+    is_demo &= settings["grain_train_files"].is_shipped
+    sections["data"] = data.model_copy(update={"train_sources": data.sources or data.train_sources, "is_demo": is_demo})
     configure(data.access)
     config = Config(**sections)
     if trains:
         given = {key for key, setting in settings.items() if not setting.is_shipped and canonical(setting.raw)}
+        refuse_unused_keys(config, {key: setting for key, setting in settings.items() if setting.rank > 1})
         check_across_sections(config, given)
+        asks_for_best = config.checkpoint.keep_best_checkpoint and "keep_best_checkpoint" not in config.run.inherited
+        if asks_for_best and config.evaluation.eval_interval <= 0:
+            raise ConfigError("keep_best_checkpoint goes by the evaluation loss, so it needs an eval_interval.")
     return config
 
 
@@ -118,6 +141,17 @@ def _overruled_source_keys(values: dict[str, Any], settings: Settings) -> dict[s
     if settings[rival].rank == settings["sources"].rank:
         raise ConfigError(f"sources and {rival} are both set. Keep one of them.")
     return {"sources": ()} if settings[rival].rank > settings["sources"].rank else dict.fromkeys(short_forms, "")
+
+
+def _overruled_lengths(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Of two ways to give a length, the stronger place wins. In one place, the count beats the share."""
+    overruled: dict[str, Any] = {}
+    if values.get("total_tokens") and values.get("steps") is not None:
+        if settings["total_tokens"].rank == settings["steps"].rank:
+            raise ConfigError("steps and total_tokens are both set. Keep one of them.")
+        overruled[min("steps", "total_tokens", key=lambda key: settings[key].rank)] = None
+    count, share = (settings.get(key) for key in ("warmup_steps", "warmup_steps_fraction"))
+    return overruled | ({"warmup_steps": None} if count and share and share.rank > count.rank > 1 else {})
 
 
 def _unknown_key(key: str, setting: Setting) -> str:

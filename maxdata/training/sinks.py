@@ -1,6 +1,7 @@
 """Where metrics go: the log, metrics.jsonl, TensorBoard, Weights & Biases and a progress bar."""
 
 import abc
+import contextlib
 import json
 import socket
 import struct
@@ -10,9 +11,9 @@ from typing import Any
 
 from maxdata.config import Config
 from maxdata.log import logger, printable
+from maxdata.run.folder import RunFolder
+from maxdata.run.growing_files import open_growing, records_from_the_end
 from maxdata.storage import Location, locate, writing
-from maxdata.training.growing_files import open_growing, records_from_the_end
-from maxdata.training.run_folder import RunFolder
 
 _OLDEST_EVENT_SECONDS = 30
 
@@ -142,4 +143,5 @@ class ProgressBar(Sink):
             self._bar.update(self._task, completed=step + 1, description=f"loss {metrics['learning/loss']:.3f}")
 
     def close(self) -> None:
-        self._bar.stop()
+        with contextlib.suppress(OSError):  # The terminal may have been closed.
+            self._bar.stop()

@@ -1,28 +1,43 @@
 """Damaged checkpoints, full disks and second jobs."""
 
 import contextlib
+import dataclasses
+import re
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from binary_files import flip
 from gcs_emulator import emulated_gcs
-from helpers import TESTS, assert_same_run, metrics, run, saved_steps, sentences, train, train_command, write_jsonl
+from helpers import (
+    TESTS,
+    assert_same_run,
+    maxdata,
+    metrics,
+    run,
+    saved_steps,
+    sentences,
+    train,
+    train_command,
+    write_jsonl,
+)
 from maxdata import load_config
 from maxdata.distributed import cluster
 from maxdata.errors import DataError, MaxdataError
+from maxdata.run import lock as run_lock
+from maxdata.run.checkpoints.damage import Damaged, check_records, set_aside
+from maxdata.run.checkpoints.paths import newest_written
+from maxdata.run.checkpoints.restoring import restore_weights
+from maxdata.run.checkpoints.saving import Checkpoints
+from maxdata.run.progress import Progress
+from maxdata.run.schedule import Schedule
 from maxdata.storage import locate, publish
-from maxdata.training import run_lock
-from maxdata.training.checkpoint_paths import newest_written
-from maxdata.training.checkpoints import Checkpoints, restore_weights
-from maxdata.training.damage import Damaged, check_records, set_aside
-from maxdata.training.progress import Progress
 
 WEIGHTS = {"matrix": np.random.default_rng(0).random((64, 64), "float32")}
 
@@ -45,19 +60,23 @@ def contents(folder):
 
 
 @pytest.fixture
-def checkpoint(tmp_path):
-    state = types.SimpleNamespace(stored=lambda: {"params": jax.device_put(WEIGHTS)})
-    with contextlib.closing(Checkpoints(tmp_path, load_config("base.yml").checkpoint, lambda: None)) as checkpoints:
-        checkpoints.save(state, Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5"))
-    np.testing.assert_equal(read(tmp_path / "5"), WEIGHTS)
-    return tmp_path / "5"
+def checkpoint():
+    state = {"params": jax.device_put(WEIGHTS)}
+    config = load_config("base.yml")
+    progress = Progress.read(TESTS / "samples/run-v2/out/stored/checkpoints/5")
+    with contextlib.closing(Checkpoints(config, lambda: None, can_rename=True)) as checkpoints:
+        checkpoints.save(state, dataclasses.replace(progress, schedule=Schedule.of(config.optimizer, 10)))
+    np.testing.assert_equal(read(config.run.directory / "checkpoints/5"), WEIGHTS)
+    return config.run.directory / "checkpoints/5"
+
+
+def abstract_matrix():
+    return jax.ShapeDtypeStruct((64, 64), "float32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
 
 
 def read(checkpoint):
     check_records(checkpoint)
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    abstract = {"matrix": jax.ShapeDtypeStruct((64, 64), "float32", sharding=sharding)}
-    return jax.device_get(restore_weights(checkpoint, abstract))
+    return jax.device_get(restore_weights(checkpoint, {"matrix": abstract_matrix()}))
 
 
 DAMAGE = {
@@ -68,7 +87,11 @@ DAMAGE = {
     "missing progress": lambda step: (step / "progress/metadata").unlink(),
     "empty progress": lambda step: (step / "progress/metadata").write_text(""),
     "wrong step": lambda step: replace(step / "progress/metadata", '"steps_done": 6', '"steps_done": 7'),
-    "wrong key of Orbax": lambda step: replace(step / "_CHECKPOINT_METADATA", "item_handlers", "item_hindlers"),
+    "empty metadata of Orbax": lambda step: (step / "_CHECKPOINT_METADATA").write_text(""),
+    "empty list of arrays": lambda step: (step / "items/_METADATA").write_text(""),
+    "empty index": lambda step: (step / "items/manifest.ocdbt").write_text(""),
+    "flipped index": lambda step: flip_middle(step / "items/manifest.ocdbt"),
+    "empty shapes": lambda step: (step / "items/array_metadatas/process_0").write_text(""),
     "missing marker": lambda step: (step / "commit_success.txt").unlink(),
 }
 
@@ -80,14 +103,50 @@ def test_damage_is_noticed(checkpoint, kind):
         read(checkpoint)
 
 
+def test_no_file_that_is_emptied_cut_or_missing_gives_other_weights_or_an_unknown_error(checkpoint):
+    for path in [path for path in checkpoint.rglob("*") if path.is_file()]:
+        whole = path.read_bytes()
+        for content in (b"", whole[: len(whole) // 2], None):
+            path.unlink() if content is None else path.write_bytes(content)
+            with contextlib.suppress(Damaged):
+                np.testing.assert_equal(read(checkpoint), WEIGHTS)
+        path.write_bytes(whole)
+
+
 @pytest.mark.parametrize("find", [largest_file, lambda step: step / "progress/metadata"])
 def test_an_error_of_the_system_is_not_damage(checkpoint, find):
     path = find(checkpoint)
     path.unlink()
     path.symlink_to(path)
-    with pytest.raises(DataError, match="symbolic links") as caught:
+    with pytest.raises(MaxdataError, match="symbolic links") as caught:
         read(checkpoint)
     assert not isinstance(caught.value, Damaged)
+
+
+@pytest.mark.parametrize(("names", "told"), [(["matrix", "other"], "lacks params.other"), (["other"], "lacks")])
+def test_a_checkpoint_of_another_tree_is_not_damage(checkpoint, names, told):
+    with pytest.raises(DataError, match=f"is whole, but does not fit this model: it {told}") as caught:
+        restore_weights(checkpoint, dict.fromkeys(names, abstract_matrix()))
+    assert not isinstance(caught.value, Damaged)
+
+
+def test_an_array_that_the_model_lacks_is_not_passed_over(checkpoint):
+    with pytest.raises(DataError, match=r"also holds params\.matrix"):
+        restore_weights(checkpoint, {})
+
+
+def test_an_unknown_error_is_told_as_itself(checkpoint, monkeypatch):
+    def fail(*_, **__):
+        raise KeyError("something new")
+
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail)
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", fail)
+    checkpoints = Checkpoints(load_config("base.yml"), lambda: None, can_rename=True)
+    for act in (lambda: read(checkpoint), lambda: checkpoints.save({"a": np.ones(1)}, Progress.read(checkpoint))):
+        with pytest.raises(MaxdataError, match=r"(?s)something new.*KeyError") as caught:
+            act()
+        assert caught.value.exit_status == 1
+        assert not re.search("damage|room", str(caught.value).replace(str(Path.cwd()), ""))
 
 
 @pytest.mark.slow
@@ -133,10 +192,7 @@ def test_a_full_disk_keeps_the_only_checkpoint():
     argv = [*own_mounts, "sh", "-c", script, "sh", *train_command(*settings, "max_num_checkpoints_to_keep=1")]
     assert "No space left" in run(argv, status=2).stderr
     assert saved_steps("kept") == [0]
-    step = Path("kept/checkpoints/0").absolute()
-    check_records(step)
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    assert restore_weights(step, {"head": jax.ShapeDtypeStruct((512, 258), "float32", sharding=sharding)})["head"].any()
+    assert "checkpoints/0" in maxdata("export", "kept/config.yml", "--step=0", "--to=model")
 
 
 @pytest.fixture

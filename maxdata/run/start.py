@@ -1,0 +1,175 @@
+"""Works out where a launch starts (afresh, resumed or branched) and with which data, batch and schedule."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Collection
+
+import jax
+
+from maxdata.config import Config, saved_values
+from maxdata.data.accounting import Trained
+from maxdata.data.cache import Turns
+from maxdata.data.corpus import Corpus, open_corpus
+from maxdata.data.history import History, Phase
+from maxdata.data.manifest import Manifest
+from maxdata.data.order.correction import with_successors
+from maxdata.data.stream import Position, Stream
+from maxdata.distributed import cluster
+from maxdata.errors import ConfigError
+from maxdata.log import logger
+from maxdata.run.agreement import corpus_facts, require_same
+from maxdata.run.changes import Change, find_changes
+from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.copies import Copy
+from maxdata.run.folder import RunFolder
+from maxdata.run.length import count_steps, plan_length
+from maxdata.run.origin import Origin
+from maxdata.run.progress import Progress
+from maxdata.run.validation import Validated, validate_launch
+from maxdata.storage import Location, locate
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    config: Config  # With its vocab_size.
+    corpus: Corpus | None  # None for synthetic data.
+    manifest: Manifest | None
+    revisions: dict[str, str]
+    progress: Progress
+    steps: int
+    state_checkpoint: Location | None
+    weights_checkpoint: Location | None
+    changes: list[Change]  # Of all launches so far.
+    copies: dict[str, Copy]
+
+    @property
+    def position(self) -> Position | None:
+        return Position.from_state(self.progress.data_position) if self.progress.data_position else None
+
+
+def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collection[Location] = ()) -> Start:
+    """Changes nothing that a run's checkpoints rely on. Host 0 prepares a run folder that has none."""
+    launch = validate_launch(config, damaged, lambda _: devices, fits_rows=True)
+    config, origin, saved, history = launch.config, launch.origin, launch.saved, launch.history
+    corpus, manifest = launch.corpus, launch.manifest
+    step, position = (saved.steps_done, saved.data_position) if saved else (0, {})
+    known_sources = len(position.get("source_rows", ()))
+    data_digest = manifest.digest() if manifest else "synthetic"
+    if corpus:
+        corpus = dataclasses.replace(folder.with_ledgers(corpus), stages=history.stages)
+        position = position and Position.from_state(position).with_sources(len(corpus.sources)).to_state()
+    if cluster.client() is not None:
+        _compare_data(config, corpus, launch.revisions, history)
+    if jax.process_index() == 0:
+        _prepare_folder(folder, launch, known_sources)
+    cluster.meet("a ready run folder")
+    if corpus and manifest and position:
+        corpus = _checked_at(Position.from_state(position), corpus, launch.moved_sources)
+        manifest = manifest.with_successors(corpus)
+
+    @functools.cache
+    def data_lasts(most: int | None) -> int | None:
+        if not corpus or not corpus.config.num_epoch:
+            return None
+        with contextlib.closing(Stream(corpus, _turns(), writes_ledger=jax.process_index() == 0)) as stream:
+            return count_steps(corpus, history, stream, most)
+
+    config, steps, schedule = plan_length(config, history, saved, origin.is_branch, data_lasts)
+    require_same("their schedule", {"the schedule": schedule}, "Put data_cache_dir on a disk that they share.")
+    if saved:
+        logger.info(f"{'Resuming' if origin.is_resume else 'Branching'} from {origin.state}, at step {step}.")
+        _report_batch(saved.history.phase_of(step), history.phase_of(step), devices)
+    changes = tell_changes(origin, config, step)
+    if corpus:
+        _report_mixture(corpus, history, saved.rows_done if saved else 0)
+    eval_loss, trained = saved and origin.is_resume and saved.eval_loss, saved.trained if saved else Trained([], [])
+    model, frozen = config.model.model_dump(mode="json"), saved.frozen if saved else None
+    progress = Progress(
+        step, position, data_digest, history, schedule, model, eval_loss or None, trained, frozen, saved_values(config)
+    )
+    return Start(
+        config,
+        corpus,
+        manifest,
+        launch.revisions,
+        progress,
+        steps,
+        origin.state,
+        origin.weights,
+        changes,
+        launch.copies,
+    )
+
+
+def tell_changes(origin: Origin, config: Config, step: int) -> list[Change]:
+    """Prints this launch's. Gives all that the run's records are to hold."""
+    changes = find_changes(origin.settings(), config, step, origin.is_branch)
+    for change in changes:
+        logger.warning(str(change))
+    if not (origin.is_resume and origin.folder and origin.state):
+        return changes
+    # Those of a launch that saved nothing are undone, or found again. Only a checkpoint's own settings can tell which.
+    stop = step if Progress.read(origin.state).settings else step + 1
+    return [change for change in origin.folder.read_changes() if change.step < stop] + changes
+
+
+def _prepare_folder(folder: RunFolder, launch: Validated, known_sources: int) -> None:
+    origin, given = launch.origin, launch.config.checkpoint.load_parameters_path
+    if not origin.is_resume:
+        folder.record_origin(origin.state or origin.weights)
+        return folder.start_afresh(origin.folder, known_sources)
+    if launch.corpus:
+        folder.clear_ledgers(range(known_sources, len(launch.corpus.sources)))
+    frozen = launch.saved and launch.saved.frozen
+    if given and frozen and frozen.checkpoint and not locate(frozen.checkpoint).exists():  # They have moved.
+        with contextlib.suppress(ConfigError):
+            folder.record_origin(find_checkpoint("load_parameters_path", given))
+
+
+def _checked_at(position: Position, corpus: Corpus, moved_sources: list[int]) -> Corpus:
+    """With the successors of sources whose tokens have changed. Raises if the position is not on its stream."""
+    corpus = with_successors(corpus, position, _turns())
+    with contextlib.closing(Stream(corpus, writes_ledger=False)) as stream:
+        stream.check(position)
+        for files, source in zip(corpus.sources, stream.sources, strict=True):
+            if files.successor_row is not None:  # A fault shows before the manifest has the successor.
+                source.reach(files.successor_row + 1)
+        for index in moved_sources:  # Other files with the same names and sizes must not take a source's place.
+            if not corpus.sources[index].began_with_older_reading:  # Then its blocks have just been compared.
+                stream.read(stream.sources[index].locate(0, min(1, position.source_rows[index])), 1)
+    return corpus
+
+
+def _turns() -> Turns:
+    return Turns(jax.process_index(), jax.process_count())
+
+
+def _compare_data(config: Config, corpus: Corpus | None, revisions: dict[str, str], history: History) -> None:
+    facts = corpus_facts(corpus) if corpus else {}
+    if corpus and config.evaluation.eval_interval > 0:
+        facts |= corpus_facts(open_corpus(config.data, "eval", config.run.base_output_directory, revisions, corpus))
+    facts |= {"vocab_size": config.model.vocab_size, "the history of batches and weights": history}
+    require_same("their data", facts, "Give all of them the same files and tokenizer.")
+
+
+def _report_batch(before: Phase, now: Phase, devices: int) -> None:
+    if now.batch_rows != before.batch_rows:
+        logger.warning(
+            f"The batch keys have changed: a step had {before.batch_rows} rows and now has {now.batch_rows}."
+        )
+    elif devices != now.devices:
+        logger.warning(
+            f"The run keeps its global batch of {now.batch_rows} rows, set on {now.devices} device(s). On {devices}, "
+            f"gradient accumulation is {now.microbatches(devices)}."
+        )
+
+
+def _report_mixture(corpus: Corpus, history: History, row: int) -> None:
+    for stage in history.stages[1:]:
+        if stage.row >= row:
+            shares = (f"{corpus.sources[source].settings.name} {share:.4g}" for source, share in stage.shares().items())
+            logger.info(f"From step {history.first_step_from(stage.row)} on, the mixture is: {', '.join(shares)}.")
+    for phase in history.phases:
+        if phase.skipped_rows and phase.row > row:
+            logger.info(f"At step {phase.step}, skip_data_steps passes over {phase.skipped_rows} rows.")
