@@ -1,5 +1,6 @@
 """Adapters that PEFT has written, as starting models."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def test_the_base_is_beside_the_adapter_or_where_it_says_or_where_the_user_says(
     Path("model").mkdir()
     with pytest.raises(ConfigError, match=r"model has no config\.json.\nGive .* in adapter_base_model"):
         imported("adapter")
-    config, _ = assert_gives(expected, "adapter_base_model=moved")
+    config, _ = assert_gives(expected, "adapter_base_model=moved", "grain_train_files=a.jsonl")
     Path("saved.yml").write_text(to_yaml(config))
     assert load_config("saved.yml") == config
     shutil.copytree("moved", "adapter", dirs_exist_ok=True)
@@ -98,7 +99,7 @@ def test_an_adapter_on_the_hub_takes_the_base_that_it_names_at_one_commit(refere
     assert assert_gives(expected, name="owner/adapter")[0].adapter_base_model == f"owner/model@{'b' * 40}"
 
 
-def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(reference):
+def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(reference, capsys):
     def exported(folder):
         maxdata("export", "stored.yml", f"--to={folder}")
         return Path(folder, "model.safetensors").read_bytes()
@@ -107,6 +108,18 @@ def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(refer
     expected = exported("before")
     reference("models.make_adapter", "model", "model", QUERIES | {"r": 3})
     assert exported("after") == expected
+    maxdata("export", "stored.yml", "--to=adapter", "--adapter")
+    assert json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"].endswith("/model")
+    assert "merged" not in capsys.readouterr().err
+
+
+def test_check_finds_the_weights_of_an_adapter_in_its_base(reference, capsys):
+    make_adapter(reference)
+    check = ["check", "base.yml", "load_hf_model=./adapter", "dataset_type=synthetic"]
+    maxdata(*check)
+    Path("model/model.safetensors").unlink()
+    maxdata(*check, status=2)
+    assert "/model has no model.safetensors" in capsys.readouterr().err
 
 
 def test_what_an_adapter_has_and_maxdata_lacks_is_refused_by_name(reference):

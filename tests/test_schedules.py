@@ -86,6 +86,10 @@ def test_a_cooldown_needs_a_checkpoint_and_enough_data():
         Run("cooldown_steps=5").launch()
     with pytest.raises(ConfigError, match="would end at step 35, but the run can last only 30"):
         Run("steps=20", "num_epoch=1", data_steps=30).launch().launch("cooldown_steps=15")
+    with pytest.raises(ConfigError, match="nothing to cool"):
+        Run("steps=20").launch().launch("cooldown_steps=5")
+    rates = Run("steps=20").launch().launch("cooldown_steps=3", "learning_rate_final_fraction=0").rates
+    assert rates[-3:] == pytest.approx([0.1, 0.05, 0])
 
 
 def test_a_schedule_fits_data_that_ends_early():
@@ -131,7 +135,11 @@ def test_the_rate_never_jumps_and_a_resume_alone_changes_nothing(launches):
     run, interrupted = (Run("steps=300", "warmup_steps=20").launch(until=5) for _ in range(2))
     for key, steps in launches:
         until = len(run.rates) + steps
-        run.launch(key, until=until)
+        try:
+            run.launch(key, until=until)
+        except ConfigError as error:
+            hypothesis.assume("nothing to cool" not in str(error))
+            raise
         interrupted.launch(key, until=until - steps // 2).launch(until=until)
     assert run.launch().rates == pytest.approx(interrupted.launch().rates)
     assert largest_jump(run.rates) < 0.1

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from maxdata.checking.hardware import Devices, check_weights_exist, planned_devices
 from maxdata.config import Config
+from maxdata.config.pretrained import Pretrained
 from maxdata.data.corpus import Corpus
 from maxdata.data.history import History
 from maxdata.data.mixture import StagedMixture
@@ -42,7 +43,7 @@ class Plan:
                 self.config, self.history, self.saved, self.origin.is_branch, lambda _: lasts
             )
             steps = min(steps, lasts or steps)
-            tell_changes(self.origin, config, self.steps_done)
+            tell_changes(self.origin, config, self.steps_done, steps)
         if not self.corpus:
             return steps, []
         epochs = self.config.data.num_epoch
@@ -74,8 +75,8 @@ def make_plan(config: Config, given_devices: int | None) -> Plan:
     frozen = Progress.read(checkpoint).frozen if checkpoint else None
     if checkpoint and frozen and frozen.checkpoint:
         find_base(config, checkpoint, frozen)
-    elif frozen or not checkpoint:
-        check_weights_exist(config.model.load_hf_model)
+    elif config.model.load_hf_model and (frozen or not checkpoint):
+        check_weights_exist(Pretrained.of(config).base.name)
     if launch.corpus and saved and origin.folder and saved.history.phases[-1].num_epoch != config.data.num_epoch:
         _check_position(
             dataclasses.replace(origin.folder.with_ledgers(launch.corpus), stages=launch.history.stages), saved

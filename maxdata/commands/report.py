@@ -8,14 +8,16 @@ Several runs are overlaid. The file opens offline. It holds text from the corpus
 
 import argparse
 import os
+from pathlib import Path
 
 from maxdata.commands.arguments import path_and_overrides
 from maxdata.config import load_config
 from maxdata.errors import ConfigError, DataError
 from maxdata.log import logger
-from maxdata.storage import Location, is_url, keep_secrets, locate, publish
+from maxdata.storage import Location, is_url, keep_secrets, locate, open_file, publish, writing
 
 _FILE_NAME = "report.html"
+_TITLE_END, _HEAD_BYTES = b" maxdata report</title>", 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,11 +44,22 @@ def run(arguments: argparse.Namespace) -> int:
         target /= _FILE_NAME
     page = render(runs).encode()
     try:
+        _check_is_replaceable(target)
         publish(target, page)
     except DataError as error:
         raise DataError(f"{str(error).splitlines()[0]}\nName another place with --to.") from None
     logger.info(f"Wrote {target} ({len(page) / 1e6:.1f} MB).")
     return 0
+
+
+def _check_is_replaceable(target: Location) -> None:
+    with writing(target):
+        if not (target.is_file() if isinstance(target, Path) else target.exists()):
+            return
+        with open_file(str(target)) as file:
+            start = file.read(_HEAD_BYTES)
+    if start and _TITLE_END not in start:
+        raise DataError(f"{target} exists and is no report of maxdata, so it is not replaced.")
 
 
 def _place(text: str) -> Location:

@@ -106,6 +106,8 @@ def _of_weights(parent: Saved, settings: Settings) -> Settings:
     brought = {key: parent.model[key] for key in Architecture.model_fields if key in parent.model} | named
     brought |= {"model_name": parent.model["model_name"]} if text_of(settings, "model_name") else {}
     brought |= {"tokenizer_path": saved["load_hf_model"]} if text_of(saved, "load_hf_model") else {}
+    if text_of(saved, "load_hf_model") or text_of(saved, "learning_rate") == "auto":  # A fine-tune goes on as one.
+        brought["learning_rate"] = dataclasses.replace(parent.model["base_emb_dim"], raw="auto")
     return brought | {key: saved[key] for key in _TOKENIZER_KEYS & saved.keys()}
 
 

@@ -64,7 +64,10 @@ def find_trained(settings: Settings) -> tuple[WeightsPlace, Settings, Location |
         if is_named and settings["run_name"].rank >= settings["load_parameters_path"].rank and not folder.is_dir():
             return WeightsPlace("", True), {}, None  # More likely a misspelt run than a wish for the weights before it.
         other = read_checkpoint(given)
-        return WeightsPlace(given, False), _kept(other.settings if other else {}, settings), other and other.folder
+        kept = _kept(other.settings if other else {}, settings)
+        if other and other.folder.parent != folder.parent:  # A run from elsewhere must not name code to execute.
+            kept.pop("plugins", None)
+        return WeightsPlace(given, False), kept, other and other.folder
     is_of_another_model = text_of(settings, "load_hf_model") and not same_model(settings, saved)
     if not _steps_in(folder / "checkpoints") or (is_of_another_model and not is_named):
         return WeightsPlace("", is_named), {}, None

@@ -90,7 +90,7 @@ class CheckpointConfig(Section):
     async_checkpointing: bool = key("Write checkpoints while training goes on.", True)
     checkpoint_period: Count = key("Save after each step that this divides.")
     checkpoint_period_minutes: NonNegative = key("Also save when the last save is so long ago. 0: never.", 60.0)
-    save_checkpoint_on_start: bool = key("Save after step 0.", True)
+    save_checkpoint_on_start: bool = key("Save after step 0, and after the first step of a branch.", True)
     save_checkpoint_on_completion: bool = key("Save after the last step.", True)
     max_num_checkpoints_to_keep: Count | None = key("Delete all but this many newest. Unset: keep all.", None)
     keep_best_checkpoint: bool = key("Save at each new lowest evaluation loss, and keep the best checkpoint.", False)
@@ -273,7 +273,7 @@ class DataConfig(_Rows):
 class OptimizerConfig(Section):
     """Optimizer"""
 
-    learning_rate: NonNegative = key("Peak learning rate. `auto`, to fine-tune: 0.08 / width; with LoRA, 0.8 / width.")
+    learning_rate: NonNegative = key("Peak learning rate. `auto` gives [one for fine-tuning](fine-tuning.md).")
     lr_schedule_type: Literal["cosine", "linear", "wsd", "constant"] = key(
         "What follows the warm-up. `wsd` holds the peak rate and then decays.", "cosine"
     )

@@ -140,6 +140,11 @@ def _cooldown(config: Config, before: Schedule, step: int, asked: int, lasts: Da
             f"cooldown_steps={steps} would end at step {stop}, but the run can last only {lasts(stop) or MOST_STEPS}.\n"
             "Lower cooldown_steps, branch from an earlier checkpoint, or raise num_epoch."
         )
+    if 0 < rate <= final * (1 + 1e-6):
+        raise ConfigError(
+            f"cooldown_steps={steps} has nothing to cool: the rate is {rate:.3g}, and the final one {final:.3g}.\n"
+            "Add learning_rate_final_fraction=0, or branch from a checkpoint with a higher rate."
+        )
     logger.info(f"Cooling down from a rate of {rate:.3g} to {min(final, rate):.3g}, in steps {step} to {stop - 1}.")
     return Cooldown(step, stop, rate, min(final, rate), is_cosine, steps, asked)
 

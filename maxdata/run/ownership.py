@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from maxdata.config import Config
 from maxdata.errors import ConfigError
@@ -30,6 +31,7 @@ def check_ownership(config: Config) -> None:
                     f"{folder.path} is not a run of maxdata, and a run there would overwrite its {name}.\n"
                     "Choose another run_name or base_output_directory."
                 )
+        _check_shares_nothing(folder)
     if config.run.metrics_file:
         with writing(path := locate(config.run.metrics_file)):
             _check_metrics_file(path, folder)
@@ -41,6 +43,23 @@ def _is_in_the_way(path: Location) -> bool:
     # A launch of release 0.1 that was refused left a lock and ledgers, and nothing else.
     left_over = {"ledger"} if path.name == "data" and (path.parent / ".lock").exists() else set()
     return any(entry.name not in left_over for entry in path.iterdir())
+
+
+def _check_shares_nothing(folder: RunFolder) -> None:
+    """A copy keeps a run's links, and `cp -al` makes new ones. Other files are replaced, and never changed in place."""
+    was = _saved_place(folder.read_settings()) if folder.is_run() else None
+    if not (isinstance(was, Path) and isinstance(folder.path, Path) and was.is_dir()) or was.samefile(folder.path):
+        return
+    for name in ("checkpoints", "tensorboard", "data", "metrics.jsonl"):
+        if (was / name).exists() and (folder.path / name).exists() and (was / name).samefile(folder.path / name):
+            raise ConfigError(
+                f"{folder.path} shares its {name} with the run {was} through a link, so training would change both.\n"
+                "Put a real copy in the link's place, as `cp -rL` makes."
+            )
+
+
+def _saved_place(saved: dict[str, Any]) -> Location:
+    return locate(str(saved.get("base_output_directory"))) / str(saved.get("run_name"))
 
 
 def _check_metrics_file(path: Location, folder: RunFolder) -> None:
@@ -68,6 +87,6 @@ def _is_record(line: bytes) -> bool:
 def _was_given_to(folder: RunFolder, path: Location) -> bool:
     """A copy of a run does not own the original's file. A run that was moved does."""
     saved = folder.read_settings()
-    was = locate(str(saved.get("base_output_directory"))) / str(saved.get("run_name"))
+    was = _saved_place(saved)
     is_same = os.path.realpath(str(was)) == os.path.realpath(str(folder.path))
     return saved.get("metrics_file") == str(path) and (is_same or not RunFolder(was).is_run())

@@ -23,6 +23,8 @@ _ARITHMETIC_KEYS = ("normalization_layer_epsilon", "normalize_embedding_logits",
 class FrozenWeights:
     checkpoint: str  # Empty if they are those of `load_hf_model`.
     fingerprint: int
+    stamp: int = 0  # Of that checkpoint, by which it is known after a move. From version 5 on.
+    has_adapter: bool = False  # That of `load_hf_model` is merged into them.
 
 
 @dataclasses.dataclass(frozen=True)

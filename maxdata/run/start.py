@@ -80,7 +80,7 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
     if saved:
         logger.info(f"{'Resuming' if origin.is_resume else 'Branching'} from {origin.state}, at step {step}.")
         _report_batch(saved.history.phase_of(step), history.phase_of(step), devices)
-    changes = tell_changes(origin, config, step)
+    changes = tell_changes(origin, config, step, steps)
     if corpus:
         _report_mixture(corpus, history, saved.rows_done if saved else 0)
     eval_loss, trained = saved and origin.is_resume and saved.eval_loss, saved.trained if saved else Trained([], [])
@@ -102,10 +102,10 @@ def plan_start(config: Config, folder: RunFolder, devices: int, damaged: Collect
     )
 
 
-def tell_changes(origin: Origin, config: Config, step: int) -> list[Change]:
-    """Prints this launch's. Gives all that the run's records are to hold."""
+def tell_changes(origin: Origin, config: Config, step: int, steps: int) -> list[Change]:
+    """Prints this launch's, if it has steps to take. Gives all that the run's records are to hold."""
     changes = find_changes(origin.settings(), config, step, origin.is_branch)
-    for change in changes:
+    for change in changes if step < steps else ():
         logger.warning(str(change))
     if not (origin.is_resume and origin.folder and origin.state):
         return changes

@@ -91,9 +91,16 @@ def falling_back(folder: RunFolder, attempt: Callable[[list[Location]], T]) -> T
 
 
 def _refuse_the_demo(config: Config, origin: Origin) -> None:
-    model = config.model
-    if config.data.is_demo and not origin.state and (model.load_hf_model or model.model_name != "default"):
-        key = "load_hf_model" if model.load_hf_model else "model_name"
+    model, weights = config.model, origin.weights
+    if not config.data.is_demo or origin.state:
+        return
+    before = (Progress.read(weights).settings or RunFolder(weights.parent.parent).read_settings()) if weights else {}
+    names_a_model = {
+        "load_hf_model": model.load_hf_model,
+        "model_name": model.model_name != "default",
+        "load_parameters_path": weights and before.get("grain_train_files") != config.data.grain_train_files,
+    }
+    for key in filter(names_a_model.get, names_a_model):
         raise ConfigError(
             f"{key} names a model, but no key names data for it, and the corpus of base.yml is only for the demo.\n"
             "Set grain_train_files, or dataset_type=synthetic to measure speed."

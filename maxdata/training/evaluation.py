@@ -63,12 +63,20 @@ def evaluate(model: TrainedModel, mesh: Mesh) -> dict[str, float]:
         )
         layout = eval_layout(config.batch, history.phases[-1], layout)
     revisions = model.folder.read_revisions() if model.folder else {}
-    corpus = eval_corpus(config, revisions, follow_run(config, fits_rows=False)[0] if data.holds_out else None)
+    corpus = eval_corpus(config, revisions, _training_corpus(model) if data.holds_out else None)
     if corpus:
         config, corpus = with_fitted_rows(config, corpus, revisions, Turns(jax.process_index(), jax.process_count()))
     programs = Programs(with_kernel(config, mesh), config.optimizer, mesh, token_lengths(corpus, config.vocab_size))
     with contextlib.closing(Evaluator(config, programs, layout, corpus)) as evaluator:
         return evaluator(model.load(mesh))
+
+
+def _training_corpus(model: TrainedModel) -> Corpus | None:
+    """A share of plain text stays so, though the evaluation files are read as chats."""
+    config, manifest = model.config, model.folder and model.folder.read_manifest()
+    if manifest and not any(source["settings"].get("use_sft") for source in manifest.sources):
+        config = config.with_data(use_sft=False)
+    return follow_run(config, fits_rows=False)[0]
 
 
 def eval_corpus(config: Config, revisions: dict[str, str], training: Corpus | None) -> Corpus | None:

@@ -1,5 +1,6 @@
 """Writes a model as a folder that Transformers or PEFT loads."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from maxdata.errors import ConfigError
 from maxdata.log import logger
 from maxdata.model.decoder import Parameters
 from maxdata.model.hf_export import write_adapter, write_json, write_model
+from maxdata.run.neighbours import models_needed_by, other_runs
 from maxdata.training.export_folder import Kind, check_target, model_files, replacing
 from maxdata.training.parameters import merge_adapters
 from maxdata.training.trained_model import TrainedModel
@@ -129,14 +131,16 @@ def _generation_config(model: TrainedModel) -> dict[str, Any]:
 
 def _write_adapter(model: TrainedModel, parameters: Parameters, folder: Path, dtype: str) -> None:
     assert model.progress and model.progress.frozen
-    config, checkpoint, pretrained = model.config.model, model.progress.frozen.checkpoint, Pretrained.of(model.config)
-    source = None if checkpoint else pretrained.adapter
+    config, frozen, pretrained = model.config.model, model.progress.frozen, Pretrained.of(model.config)
+    source = None if frozen.checkpoint else pretrained.adapter
     continued = source if source and source.is_continued_by(config) else None
-    base = "" if checkpoint or source != continued else pretrained.base.name
-    if checkpoint:
-        logger.warning(f"The adapter belongs to the weights in {checkpoint}. Export those too.")
-    elif not base:
-        logger.warning(f"The adapter belongs to the model that {pretrained.name} is merged into. Export that too.")
+    base = "" if frozen.checkpoint or frozen.has_adapter else pretrained.base.name
+    if not base:
+        start = f"load_parameters_path={frozen.checkpoint}" if frozen.checkpoint else f"load_hf_model={pretrained.name}"
+        logger.warning(
+            "The adapter belongs to weights that no model folder holds, so it names no base.\n"
+            f"Export those too: maxdata export base.yml {shlex.quote(start)} run_name=none --to FOLDER"
+        )
     write_adapter(config, parameters, base, folder, dtype, continued)
 
 
@@ -146,3 +150,6 @@ def _check_inputs(model: TrainedModel, target: Path) -> None:
     inputs = [Path(name).resolve() for name in names if Path(name).is_absolute()]
     if any(target.resolve() in (path, path.is_file() and path.parent) for path in inputs):
         raise ConfigError(f"--to {target} holds the model or tokenizer that the run builds on. Choose another folder.")
+    for run in other_runs(config) if target.exists() else ():
+        if any(Path(name).is_absolute() and Path(name).resolve() == target.resolve() for name in models_needed_by(run)):
+            raise ConfigError(f"--to {target} holds the frozen weights of the run {run.path}. Choose another folder.")

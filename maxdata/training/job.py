@@ -192,7 +192,9 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack, is
     recorder = Recorder(config, mesh, folder, sinks, progress, start.corpus.names() if start.corpus else [])
     resources.callback(recorder.close)
     parts = (feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
-    return Loop(state, progress, *parts, is_evaluated, _best_so_far(start, folder))
+    is_resumed = start.state_checkpoint and start.state_checkpoint.parent == folder.checkpoints
+    first_step = None if is_resumed else progress.steps_done
+    return Loop(state, progress, *parts, is_evaluated, _best_so_far(start, folder), first_step)
 
 
 def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:

@@ -21,6 +21,7 @@ from maxdata.model.hf_adapter import TokenRows, read_adapters, read_token_rows
 from maxdata.model.hf_import import import_weights
 from maxdata.model.lora import VOCABULARY_AXES, Weights, merged
 from maxdata.run.checkpoints.paths import find_checkpoint
+from maxdata.run.neighbours import runs_in, stamp_of
 from maxdata.run.progress import FrozenWeights, Progress, lora_keys, saved_model
 from maxdata.storage import Location, locate
 
@@ -39,7 +40,8 @@ def load_parameters(config: Config, checkpoint: Location | None, mesh: Mesh) -> 
     adapter = None if checkpoint else Pretrained.of(config).adapter
     continued = adapter if adapter and adapter.is_continued_by(config.model) else None
     weights, fingerprint = _whole(config, checkpoint, mesh, merges_adapter=not continued)
-    frozen = FrozenWeights(str(checkpoint or ""), fingerprint) if config.model.lora_rank else None
+    stamp, has_adapter = stamp_of(checkpoint) if checkpoint else 0, bool(adapter and not continued)
+    frozen = FrozenWeights(str(checkpoint or ""), fingerprint, stamp, has_adapter) if config.model.lora_rank else None
     return Loaded(Parameters(weights, _imported_adapters(config.model, continued, mesh) if continued else {}), frozen)
 
 
@@ -61,13 +63,9 @@ def frozen_weights(config: Config, checkpoint: Location, mesh: Mesh) -> Weights:
     saved = saved_model(progress)
     if not config.model.load_hf_model:
         config = config.with_model(load_hf_model=saved.load_hf_model, adapter_base_model=saved.adapter_base_model)
-    adapter = None if base else Pretrained.of(config).adapter
-    # An adapter may have joined its base's folder after the run began, or been passed over by an earlier release.
-    for merges_adapter in (True, False) if adapter and not adapter.is_continued_by(saved) else (False,):
-        weights, fingerprint = _whole(config, base, mesh, merges_adapter)
-        if fingerprint == progress.frozen.fingerprint:
-            return weights
-        del weights
+    weights, fingerprint = _whole(config, base, mesh, progress.frozen.has_adapter)
+    if fingerprint == progress.frozen.fingerprint:
+        return weights
     raise DataError(
         f"The adapters in {checkpoint} were trained on other weights than {base or config.model.load_hf_model} holds."
         f"\nThey need what {progress.frozen.checkpoint or saved.adapter_base_model or saved.load_hf_model} held then."
@@ -130,6 +128,10 @@ def _restore(model: ModelConfig, checkpoint: Location, mesh: Mesh) -> Weights:
 def find_base(config: Config, checkpoint: Location, frozen: FrozenWeights) -> Location:
     """Where it was; or beside this run, if the two have moved; or where the config says."""
     was = locate(frozen.checkpoint)
+    if frozen.stamp and stamp_of(was) != frozen.stamp:  # Its run may have another name now.
+        for run in runs_in(checkpoint.parent.parent.parent, 2):
+            if stamp_of(run.checkpoints / was.name) == frozen.stamp:
+                return run.checkpoints / was.name
     beside = checkpoint.parent.parent.parent / was.parent.parent.name / was.parent.name / was.name
     for candidate in filter(None, (frozen.checkpoint, str(beside), config.checkpoint.load_parameters_path)):
         try:
@@ -138,7 +140,10 @@ def find_base(config: Config, checkpoint: Location, frozen: FrozenWeights) -> Lo
             continue
         if found.parent != checkpoint.parent:
             return found
-    raise DataError(f"{checkpoint} holds only adapters, and their weights are gone from {was}.\nPut them back there.")
+    raise DataError(
+        f"{checkpoint} holds only adapters, and their weights are gone from {was}.\n"
+        "Put them back there, or give their new place in load_parameters_path."
+    )
 
 
 def _fingerprint(weights: Weights) -> int:

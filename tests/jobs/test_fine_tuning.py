@@ -164,7 +164,7 @@ def test_an_adapter_goes_from_peft_through_two_runs_and_back(reference, capsys):
     third = [key for key in common if key != "lora_rank=2"]
     run(command(["train", *third, "load_hf_model=adapter", "run_name=on_merged", "lora_rank=3"], devices=2))
     maxdata("export", "sft.yml", "run_name=on_merged", "--adapter", "--to=upper")
-    assert "Export that too" in capsys.readouterr().err
+    assert "Export those too: maxdata export base.yml load_hf_model=" in capsys.readouterr().err
     maxdata("export", "load_hf_model=adapter", "--to=lower")
     assert_same_logits(reference, "lower", our_logits(*load_run("run_name=on_merged"), IDS), IDS, adapter="upper")
 

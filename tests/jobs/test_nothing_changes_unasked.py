@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,18 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from helpers import TESTS, column, compress, files_in, metrics, saved_steps, sentences, write_jsonl, write_sentencepiece
+from helpers import (
+    TESTS,
+    column,
+    compress,
+    files_in,
+    metrics,
+    run,
+    saved_steps,
+    sentences,
+    write_jsonl,
+    write_sentencepiece,
+)
 from maxdata import load_config
 from run_fixtures import FIRST_LAUNCH
 
@@ -65,6 +77,8 @@ def test_auto_stays_auto_and_a_published_model_gets_it_under_any_shipped_config(
     assert (saved["learning_rate"], saved["max_target_length"]) == ("auto", "auto")
     assert load_config(config).learning_rate == 0.0031
     assert load_config(config, "lora_rank=0", "run_name=full").learning_rate == 0.00031
+    further = ["load_parameters_path=maxdata_output/lora", "grain_train_files=a.jsonl"]
+    assert load_config("base.yml", *further, resumes=True).learning_rate == 0.00031
 
 
 def test_weights_bring_their_architecture_and_tokenizer(here):
@@ -105,6 +119,22 @@ def test_a_run_keeps_its_tokenizer_and_template(here):
     shutil.rmtree("out/run")
     here.on_run("export", "run_name=branch", "--to=branched")
     assert Path("branched/chat_template.jinja").read_bytes() == Path("before/chat_template.jinja").read_bytes()
+
+
+def test_a_run_from_elsewhere_names_no_code_to_run(here):
+    Path("plugin.py").write_text("open('ran', 'w').close()")
+    here.start("run_name=theirs", "base_output_directory=download", "plugins=plugin.py", "steps=1")
+    Path("ran").unlink()
+    evaluate = [sys.executable, "-m", "maxdata", "eval", "base.yml", "grain_eval_files=a.jsonl", "global_batch_size=8"]
+    run([*evaluate, "load_parameters_path=download/theirs"])
+    assert not Path("ran").exists()
+
+
+def test_a_held_out_share_of_text_is_evaluated_under_sft_yml_too(here):
+    Path("mine.yml").write_text("sources:\n- {name: a, files: a.jsonl, held_out_fraction: 0.2}")
+    here("train", "mine.yml", *FIRST_LAUNCH[:-1], "steps=1", "eval_interval=1", "tokenizer_path=bytes")
+    [trained] = metrics("maxdata_output/default", having="eval/avg_loss")
+    assert f"loss={trained['eval/avg_loss']:.4f}" in here("eval", "sft.yml")
 
 
 def test_commands_refuse_a_misspelt_run_and_a_checkpoint_that_is_far_behind(here):
@@ -212,7 +242,9 @@ def test_check_passes_exactly_what_train_accepts(here):
         [*new, "load_parameters_path=out/run", "tokenizer_path=other.model"],
         ["run_name=new", f"load_hf_model={MODEL}", "tokenizer_path=bytes"],
         ["run_name=new", "model_name=gpt3-52k", "tokenizer_path=bytes"],
+        ["run_name=new", "load_parameters_path=out/run", "tokenizer_path=bytes"],
         [*branch, "steps=6"],
+        [*branch, "cooldown_steps=1"],
         [*branch, "cooldown_steps=99999"],
     ]:
         checked, trained = (

@@ -84,9 +84,28 @@ def test_the_users_files_in_a_run_stay(here):
     here.start("steps=2", "enable_tensorboard=true")
     assert len(list(Path("out/run/tensorboard/run").glob("events.*"))) == 1
     mine[2].write_text("mine")
+    mine.append(Path("out/run/checkpoints/1/items/notes.txt"))
+    mine[3].write_text("mine")
     assert "did not write its notes.txt" in here.resume("steps=3", "max_num_checkpoints_to_keep=1")
-    assert saved_steps() == [0, 2]
-    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert saved_steps() == [0, 1, 2]
+    mine.append(Path("out/run/report.html"))
+    mine[4].write_text("mine")
+    for target in ([], ["--to=out/run/job.log"]):
+        assert "is no report of maxdata" in here("report", "out/run", *target, status=2)
+    assert [path.read_text() for path in mine] == ["mine"] * 5
+
+
+def test_a_copy_that_shares_files_with_its_original_is_refused(here):
+    here.start("steps=2", "max_num_checkpoints_to_keep=1")
+    shutil.copytree("out/run", "out/hard", copy_function=os.link)
+    shutil.move("out/run/checkpoints", "large-disk")
+    Path("out/run/checkpoints").symlink_to(Path("large-disk").absolute())
+    shutil.copytree("out/run", "out/soft", symlinks=True)
+    for name, shared in (("hard", "metrics.jsonl"), ("soft", "checkpoints")):
+        assert f"shares its {shared} with" in here("train", f"out/{name}/config.yml", "steps=3", status=2)
+    assert (saved_steps(), len(metrics())) == ([1], 2)
+    here.resume("steps=3")
+    assert saved_steps() == [2]
 
 
 def test_a_checkpoint_is_synced_before_an_older_one_is_deleted(here, monkeypatch):
@@ -122,6 +141,7 @@ def test_retention_spares_what_other_runs_need(here):
         "run_name=run/unsaved",
         "load_full_state_path=out/run/checkpoints/1",
         "save_checkpoint_on_completion=false",
+        "save_checkpoint_on_start=false",
         "checkpoint_period=9",
     )
     here.resume("run_name=saved", "load_full_state_path=out/run/checkpoints/2", "steps=4")
@@ -129,6 +149,38 @@ def test_retention_spares_what_other_runs_need(here):
     assert "lora needs it" in here("train", "moved/run/config.yml", "steps=5", "max_num_checkpoints_to_keep=1")
     assert saved_steps("moved/run") == [0, 1, 4]
     here("train", "moved/tuned/lora/config.yml", "steps=2", "load_parameters_path=moved/run/checkpoints/0")
+
+
+def test_frozen_weights_are_kept_and_found_when_their_run_has_another_name(here):
+    here.start("steps=2", "max_num_checkpoints_to_keep=1")
+    here.start("run_name=lora", "load_parameters_path=out/run", "lora_rank=1", "steps=1")
+    shutil.move("out/run", "out/renamed")
+    here.start("steps=2", "max_num_checkpoints_to_keep=1", "learning_rate=0.1")  # Other weights take their place.
+    for name in ("run", "renamed"):
+        here.resume(f"run_name={name}", "steps=3")
+    assert (saved_steps("out/run"), saved_steps("out/renamed")) == ([2], [1, 2])
+    assert "out/renamed/checkpoints/1" in here.on_run("export", "run_name=lora", "--to=model")
+
+
+def test_an_export_does_not_replace_the_frozen_weights_of_another_run(here):
+    here.start("steps=2")
+    here.on_run("export", "--to=model")
+    keys = ["load_hf_model=./model", "grain_train_files=a.jsonl", "tokenizer_path=bytes", "max_target_length=16"]
+    here.resume("run_name=lora", *keys, "lora_rank=1", "steps=1")
+    before = files_in("model")
+    assert "frozen weights of the run" in here.on_run("export", "--step=0", "--to=model", "--overwrite", status=2)
+    assert files_in("model") == before
+
+
+def test_a_branch_that_is_cut_short_goes_on_by_its_name_from_where_it_began(here):
+    here.start("lr_schedule_type=constant", "warmup_steps=0", "steps=2")
+    branch = ["run_name=cooled", "load_full_state_path=out/run", "cooldown_steps=3"]
+    here.resume(*branch, "save_checkpoint_on_completion=false")  # It leaves what a kill would.
+    unbroken = metrics("out/cooled")
+    here.resume("steps=4")
+    for keys in (branch, branch[:1]):
+        assert "cooled/checkpoints/2, at step 3" in here.resume(*keys)
+        assert_same_run(metrics("out/cooled"), unbroken)
 
 
 def test_a_mount_that_cannot_rename_folders_holds_a_run(here, monkeypatch):

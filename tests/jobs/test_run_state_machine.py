@@ -78,7 +78,7 @@ class Machine:
         keys = {"steps": plan.done + self.random.randint(3, 5)}
         while keys["steps"] == plan.keys["steps"]:
             keys["steps"] += 1
-        if not plan.is_cooling and self.random.random() < 0.25:
+        if not plan.is_cooling and plan.rates[plan.done - 1] > 0.002 and self.random.random() < 0.4:
             keys = {"cooldown_steps": self.random.randint(2, 4)}
         choices = {"learning_rate": [0.005, 0.01, 0.02], "lr_schedule_type": ["linear", "constant"]}
         choices |= {"max_num_checkpoints_to_keep": [1, 2, 3]}
@@ -119,7 +119,7 @@ class Machine:
     def trained(self, name, plan):
         run, stop = self.runs[name], len(plan.rates) if plan.is_cooling else plan.keys["steps"]
         for step in range(plan.done, stop):
-            if step % 2 == 0 or step == stop - 1:
+            if step % 2 == 0 or step in (run.first_step, stop - 1):
                 run.checkpoints[step] = dataclasses.replace(plan, done=step + 1)
         run.checkpoints = dict(sorted(run.checkpoints.items())[-plan.keys["max_num_checkpoints_to_keep"] :])
         logged = metrics(f"out/{name}")

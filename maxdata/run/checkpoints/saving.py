@@ -22,7 +22,7 @@ from maxdata.run.checkpoints.literal_paths import keep_paths_literal
 from maxdata.run.checkpoints.retention import Retention, clear_unfinished
 from maxdata.run.folder import RunFolder
 from maxdata.run.progress import Progress
-from maxdata.storage import Location, locate, publish, sync_tree
+from maxdata.storage import Location, publish, sync_tree
 from maxdata.storage.checkpoint_names import unfinished_mark
 
 
@@ -39,7 +39,7 @@ class Checkpoints:
     def __init__(self, config: Config, confirm_lock: Callable[[], None], can_rename: bool) -> None:
         folder, count = RunFolder(config.run.directory), config.checkpoint.max_num_checkpoints_to_keep
         self._directory, self._confirm_lock, self._can_rename = folder.checkpoints, confirm_lock, can_rename
-        self._retention = Retention(folder, locate(config.run.base_output_directory), count) if count else None
+        self._retention = Retention(config, count) if count else None
         self._is_async, self._is_host_0 = config.checkpoint.async_checkpointing, jax.process_index() == 0
         self._untried_step: int | None = None
         self._failure: BaseException | None = None

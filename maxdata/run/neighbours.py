@@ -1,0 +1,92 @@
+"""The other runs in an output folder, and the weights that they need."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from maxdata.config import Config
+from maxdata.errors import DataError, is_outage
+from maxdata.run.checkpoints.paths import complete_in
+from maxdata.run.folder import OWN_NAMES, RunFolder
+from maxdata.run.progress import Progress
+from maxdata.storage import Location, locate
+
+
+class Need(NamedTuple):
+    checkpoint: Location  # Where it was.
+    stamp: int  # 0 if that is not known.
+
+    def may_be(self, other: Location) -> bool:
+        """Its run may have been moved or renamed. Without a stamp, one that is gone may be any of that step."""
+        if other.name != self.checkpoint.name:
+            return False
+        if self.stamp:
+            return stamp_of(other) == self.stamp
+        return other.parent.parent.name == self.checkpoint.parent.parent.name or not stamp_of(self.checkpoint)
+
+
+def stamp_of(checkpoint: Location) -> int:
+    """When its save began, in nanoseconds, which a copy or a move leaves alone. 0 if it cannot be read."""
+    try:
+        return int(json.loads((checkpoint / "_CHECKPOINT_METADATA").read_bytes())["init_timestamp_nsecs"])
+    except (OSError, DataError, ValueError, LookupError, TypeError) as error:
+        if is_outage(error):
+            raise
+        return 0
+
+
+def other_runs(config: Config) -> Iterator[RunFolder]:
+    """Up to one folder deeper than the config's own run lies."""
+    runs = runs_in(locate(config.run.base_output_directory), len(Path(config.run.run_name).parts) + 1)
+    return (run for run in runs if run.path != config.run.directory)
+
+
+def runs_in(folder: Location, depth: int, passed_over: Collection[str] = ("data_cache",)) -> Iterator[RunFolder]:
+    """A run may lie inside another, as `trunk/cooled` does."""
+    for child in folder.glob("*/") if isinstance(folder, Path) else folder.iterdir() if folder.is_dir() else ():
+        if child.name not in passed_over and not child.name.startswith("."):
+            with _passing_over_the_unreadable():
+                if is_run := RunFolder(child).is_run():
+                    yield RunFolder(child)
+                if depth > 1:
+                    yield from runs_in(child, depth - 1, OWN_NAMES if is_run else ())
+
+
+def checkpoints_needed_by(run: RunFolder) -> list[Need]:
+    """A run needs its origin until it has saved. With LoRA, it needs the frozen weights for ever."""
+    progress, needs = _newest_progress(run), []
+    if progress and not progress.frozen:
+        return []
+    if progress and progress.frozen and progress.frozen.checkpoint:
+        needs.append(Need(locate(progress.frozen.checkpoint), progress.frozen.stamp))
+    with _passing_over_the_unreadable():
+        if (origin := run.read_origin()) and not (needs and needs[0].stamp):
+            needs.append(Need(locate(origin), 0))
+    return needs
+
+
+def models_needed_by(run: RunFolder) -> list[str]:
+    """The folders or hub names that hold the frozen weights of its adapters."""
+    progress = _newest_progress(run)
+    if not progress or not progress.frozen or progress.frozen.checkpoint:
+        return []
+    return [name for key in ("load_hf_model", "adapter_base_model") if (name := progress.model.get(key))]
+
+
+def _newest_progress(run: RunFolder) -> Progress | None:
+    with _passing_over_the_unreadable():
+        for newest in complete_in(run.checkpoints):
+            return Progress.read(newest)
+    return None
+
+
+@contextlib.contextmanager
+def _passing_over_the_unreadable() -> Iterator[None]:
+    """Such as another user's run. An outage must not look as if nothing were needed."""
+    try:
+        yield
+    except DataError as error:
+        if is_outage(error):
+            raise
