@@ -23,6 +23,15 @@ def make_adapter(reference, family="llama2", settings=ALL, **options):
     return np.load(reference("models.make_adapter", "model", "adapter", settings, **options))
 
 
+def put_on_hub(monkeypatch, name, branch, commit):
+    """Into the hub's cache, as owner/`name`."""
+    shutil.copytree(name, f"hub/models--owner--{name}/snapshots/{commit}")
+    Path(f"hub/models--owner--{name}/refs").mkdir()
+    Path(f"hub/models--owner--{name}/refs/{branch}").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
 def assert_gives(expected, *overrides, name="adapter"):
     config, parameters = imported(name, "ici_tensor_parallelism=2", *overrides)
     np.testing.assert_allclose(our_logits(config.model, parameters, IDS), expected, atol=1e-3)
@@ -90,18 +99,14 @@ def test_an_adapter_on_the_hub_takes_the_base_that_it_names_at_one_commit(refere
     expected = make_adapter(reference)
     edit_json("adapter/adapter_config.json", base_model_name_or_path="owner/model", revision="v1")
     shutil.copytree(make_model(reference, "llama3", "merged"), "adapter", dirs_exist_ok=True)
-    for name, branch in (("model", "v1"), ("adapter", "main")):
-        shutil.copytree(name, f"hub/models--owner--{name}/snapshots/{name[0] * 40}".replace("m" * 40, "b" * 40))
-        Path(f"hub/models--owner--{name}/refs").mkdir()
-        Path(f"hub/models--owner--{name}/refs/{branch}").write_text(name[0].replace("m", "b") * 40)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    put_on_hub(monkeypatch, "model", "v1", "b" * 40)
+    put_on_hub(monkeypatch, "adapter", "main", "a" * 40)
     assert assert_gives(expected, name="owner/adapter")[0].adapter_base_model == f"owner/model@{'b' * 40}"
 
 
-def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(reference, capsys):
-    def exported(folder):
-        maxdata("export", "stored.yml", f"--to={folder}")
+def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(reference, capsys, monkeypatch):
+    def exported(folder, *overrides):
+        maxdata("export", "stored.yml", *overrides, f"--to={folder}")
         return Path(folder, "model.safetensors").read_bytes()
 
     shutil.copytree(TESTS / "samples/run-v3", ".", dirs_exist_ok=True)
@@ -111,6 +116,10 @@ def test_a_stored_lora_run_keeps_its_base_when_an_adapter_lies_beside_that(refer
     maxdata("export", "stored.yml", "--to=adapter", "--adapter")
     assert json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"].endswith("/model")
     assert "merged" not in capsys.readouterr().err
+
+    edit_json("model/adapter_config.json", base_model_name_or_path="owner/other")
+    put_on_hub(monkeypatch, "model", "main", "a" * 40)
+    assert exported("hub-model", "load_hf_model=owner/model", "adapter_base_model=owner/model") == expected
 
 
 def test_check_finds_the_weights_of_an_adapter_in_its_base(reference, capsys):
