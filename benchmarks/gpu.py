@@ -101,6 +101,10 @@ class Benchmark:
         """One piece in a row, so that attention has as much to do as PyTorch's."""
         return self._timed("whole_rows", "dataset_type=synthetic")
 
+    def unrolled(self) -> Result:
+        """As PyTorch runs it: whole rows, no loop over the layers, and nothing recomputed."""
+        return self._timed("unrolled", "dataset_type=synthetic", "scan_layers=false", "remat_policy=none")
+
     def compiled(self) -> Result:
         """What `maxdata compile` foretells of the peak memory."""
         kind = re.search(r"\b(A100|H100|H200|B200)\b", self.results.get("kernels", {}).get("device", ""))
@@ -113,9 +117,9 @@ class Benchmark:
         argv = [HERE / "gpu_attention.py", stage, self._platform, as_dict(*self._model)["max_target_length"]]
         return json.loads(self._run(sys.executable, *argv).stdout)
 
-    def _timed(self, name: str, data: str) -> Result:
+    def _timed(self, name: str, *keys: str) -> Result:
         # With `flash`, a kernel that fails its check is an error and not a slower run.
-        settings = ["attention=flash", f"steps={STEPS}", "enable_checkpointing=false", data, *self._model]
+        settings = ["attention=flash", f"steps={STEPS}", "enable_checkpointing=false", *keys, *self._model]
         steps, log = self._train(name, *settings)
         timed, parameters = steps[WARM_UP_STEPS:], re.findall(r"number parameters: .*\(([\d,]+)\)", log)[0]
 
@@ -156,7 +160,7 @@ class Benchmark:
 
 def ratios(results: dict[str, Result]) -> Result:
     theirs, found = results.get("pytorch", {}), {}
-    for name in ("packed", "whole_rows"):
+    for name in ("packed", "whole_rows", "unrolled"):
         if "parameters" in theirs and "parameters" in (ours := results.get(name, {})):
             found[f"{name}_to_pytorch"] = ours["tokens_per_second"] / theirs["tokens_per_second"]
             found["is_right"] = ours["parameters"] == theirs["parameters"]
@@ -166,7 +170,7 @@ def ratios(results: dict[str, Result]) -> Result:
 
 
 def main() -> None:
-    stages = ["resume", "kernels", "cudnn", "packed", "pytorch", "whole_rows", "compiled"]
+    stages = ["resume", "kernels", "cudnn", "packed", "pytorch", "whole_rows", "unrolled", "compiled"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--rehearse", action="store_true")

@@ -95,6 +95,13 @@ def test_l1_the_gpu_kernel_equals_the_reference_on_rows_of_1_33_and_300_pieces(d
     assert all(0 < error < tolerance for error in errors.values())
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_the_gpu_kernel_equals_the_reference_with_each_timed_tiling(head_dim):
+    shape = [f"head_dim={head_dim}", "base_num_query_heads=2", "base_num_kv_heads=1", "dtype=bfloat16"]
+    errors = kernel_errors(configure("attention=gpu_flash", *shape).model, 320, jax.devices()[0])
+    assert all(0 < error < 0.006 for error in errors.values())
+
+
 @given(st.lists(st.integers(0, 3), min_size=12, max_size=12), st.integers(0, 14))
 def test_two_numbers_for_each_place_say_what_the_mask_says(labels, window):
     labels = np.array(labels)

@@ -12,8 +12,8 @@ Activation = Literal["silu", "gelu", "gelu_exact", "relu", "linear"]
 SplashBlock = Annotated[int, Field(gt=0, multiple_of=128)] | None
 RematPolicy = Literal[
     "none",
-    "minimal",
     "minimal_with_context",
+    "minimal",
     "save_dot_except_mlpwi",
     "save_dot_except_mlp",
     "save_qkv_proj",
@@ -128,7 +128,9 @@ class ModelConfig(Architecture):
     sa_block_kv_dq: SplashBlock = key("As `sa_block_kv`, for the gradient of queries.", None)
     sa_use_fused_bwd_kernel: bool = key("Get splash attention's gradients from one kernel, with more memory.", False)
     scan_layers: bool = key("Compile one layer in a loop, instead of each layer.", True)
-    remat_policy: RematPolicy = key("What the backward pass recomputes, from nothing to everything.", "minimal")
+    remat_policy: RematPolicy = key(
+        "What the backward pass recomputes, from nothing to everything.", "minimal_with_context"
+    )
     num_vocab_tiling: Count = key("Most chunks of a device's tokens in which logits and loss are computed.", 8)
     lora_rank: Index = key("Freeze the weights, and train adapters of this rank. 0: train the weights.", 0)
     lora_alpha: NonNegative = key("Adapters are scaled by alpha / rank. 0: twice the rank.", 0.0)

@@ -36,13 +36,28 @@ _product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     own: int  # The places that an instance owns.
-    step: int  # The places of the other side that it takes at a time. This divides `own`.
+    step: int  # The places of the other side that it takes at a time.
     warps: int
     stages: int  # How many steps' loads are under way at once.
 
 
+class Tilings(NamedTuple):
+    forward: Tiling
+    query_gradient: Tiling
+    key_gradient: Tiling
+
+
+# By the width of a head in bfloat16: the fastest on an H100, for whole rows and packed ones together.
+_TUNED = {
+    64: Tilings(Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
+    256: Tilings(Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 8, 2)),
+}
+_TUNED_SHARED_MEMORY = 232_448
+
+
 class _Settings(NamedTuple):
-    tiling: Tiling
+    tilings: Tilings
     scale: float
     is_interpreted: bool
 
@@ -58,20 +73,23 @@ def attend(config: ModelConfig, query: jax.Array, key: jax.Array, value: jax.Arr
     """On a CPU it is interpreted, which is slow but gives its numbers."""
     _, length, _, head_dim = query.shape
     width = max(pl.next_power_of_2(head_dim), _LEAST_WIDTH)
-    tiling = choose_tiling(width * query.dtype.itemsize, config.gpu_shared_memory)
-    extra = (0, -length % tiling.own)
+    tilings = choose_tilings(width, query.dtype.itemsize, config.gpu_shared_memory)
+    extra = (0, -length % max(max(tiling.own, tiling.step) for tiling in tilings))
     arrays = (jnp.pad(array, [(0, 0), extra, (0, 0), (0, width - head_dim)]) for array in (query, key, value))
     reach = reach_of(jnp.pad(segments, [(0, 0), extra]), config.sliding_window_size)
-    settings = _Settings(tiling, head_dim**-0.5, device_kind() == "cpu")
+    settings = _Settings(tilings, head_dim**-0.5, device_kind() == "cpu")
     return _attend(settings, *arrays, reach)[:, :length, :, :head_dim]
 
 
-def choose_tiling(head_bytes: int, shared_memory: int) -> Tiling:
-    """The largest that fits. The backward kernels hold two tiles of their own, and two for each stage."""
+def choose_tilings(width: int, itemsize: int, shared_memory: int) -> Tilings:
+    """The timed ones, or else the largest that fits. A backward kernel holds two tiles of its own and of each stage."""
+    if itemsize == 2 and shared_memory >= _TUNED_SHARED_MEMORY and width in _TUNED:
+        return _TUNED[width]
+    head_bytes = width * itemsize
     for own, step, stages in ((128, 64, 3), (64, 64, 3), (64, 32, 2), (32, 32, 2)):
         if own * head_bytes <= 2**15 and 2 * (own + stages * step) * head_bytes <= 0.9 * shared_memory:
-            return Tiling(own, step, 8 if own == 128 else 4, stages)
-    return Tiling(16, 16, 4, 1)
+            return Tilings(*[Tiling(own, step, 8 if own == 128 else 4, stages)] * 3)
+    return Tilings(*[Tiling(16, 16, 4, 1)] * 3)
 
 
 def reach_of(segments: jax.Array, window: int) -> Reach:
@@ -95,9 +113,10 @@ def _forward(
     settings: _Settings, query: jax.Array, key: jax.Array, value: jax.Array, reach: Reach
 ) -> tuple[jax.Array, tuple[Any, ...]]:
     rows, length, heads, _ = query.shape
-    blocks = _QueryBlocks.of(query, key, settings.tiling)
+    blocks = _QueryBlocks.of(query, key, settings.tilings.forward)
     results = _call(
         settings,
+        settings.tilings.forward,
         attention_forward,
         grid=blocks.grid,
         in_specs=[blocks.queries, blocks.keys, blocks.keys, blocks.places],
@@ -112,9 +131,10 @@ def _forward(
 def _backward(settings: _Settings, kept: tuple[Any, ...], slope: jax.Array) -> tuple[jax.Array | None, ...]:
     """Two kernels, so that no sum needs atomic additions, whose order would differ from run to run."""
     query, key, value, reach, context, log_totals = kept
-    blocks = _QueryBlocks.of(query, key, settings.tiling)
+    blocks = _QueryBlocks.of(query, key, settings.tilings.query_gradient)
     of_query, mean_slopes = _call(
         settings,
+        settings.tilings.query_gradient,
         attention_query_gradient,
         grid=blocks.grid,
         in_specs=[blocks.queries, blocks.keys, blocks.keys, blocks.places, *[blocks.queries] * 2, blocks.statistics],
@@ -122,16 +142,18 @@ def _backward(settings: _Settings, kept: tuple[Any, ...], slope: jax.Array) -> t
         out_shape=[_like(query), _like(log_totals)],
     )(query, key, value, reach.first_key, context, slope, log_totals)
 
-    (rows, length, key_heads, width), own = key.shape, settings.tiling.own
+    (rows, length, key_heads, width), own = key.shape, settings.tilings.key_gradient.own
     group = query.shape[2] // key_heads
-    keys = pl.BlockSpec((None, own, None, width), lambda tile, head, row: (row, tile, head, 0))
-    queries = pl.BlockSpec((None, length, group, width), lambda tile, head, row: (row, 0, head, 0))
-    statistics = pl.BlockSpec((None, group, length), lambda tile, head, row: (row, head, 0))
+    keys = pl.BlockSpec((None, own, None, width), lambda head, tile, row: (row, tile, head, 0))
+    queries = pl.BlockSpec((None, length, group, width), lambda head, tile, row: (row, 0, head, 0))
+    statistics = pl.BlockSpec((None, group, length), lambda head, tile, row: (row, head, 0))
+    places = pl.BlockSpec((None, own), lambda head, tile, row: (row, tile))
     of_key, of_value = _call(
         settings,
+        settings.tilings.key_gradient,
         attention_key_gradient,
-        grid=(length // own, key_heads, rows),
-        in_specs=[queries, keys, keys, blocks.places, queries, statistics, statistics],
+        grid=(key_heads, length // own, rows),
+        in_specs=[queries, keys, keys, places, queries, statistics, statistics],
         out_specs=[keys, keys],
         out_shape=[_like(key), _like(value)],
     )(query, key, value, reach.last_query, slope, log_totals, mean_slopes)
@@ -142,7 +164,10 @@ _attend.defvjp(_forward, _backward)
 
 
 class _QueryBlocks(NamedTuple):
-    """What an instance that owns queries is given. The heads of a group all point at their one head of keys."""
+    """What an instance that owns queries is given. The heads of a group all point at their one head of keys.
+
+    A row's last tiles have the most to do, so they start first, and no long one is left running alone at the end.
+    """
 
     grid: tuple[int, int, int]
     queries: pl.BlockSpec
@@ -154,19 +179,20 @@ class _QueryBlocks(NamedTuple):
     def of(cls, query: jax.Array, key: jax.Array, tiling: Tiling) -> "_QueryBlocks":
         rows, length, heads, width = query.shape
         group, own = heads // key.shape[2], tiling.own
+        last = length // own - 1
         return cls(
-            (length // own, heads, rows),
-            pl.BlockSpec((None, own, None, width), lambda tile, head, row: (row, tile, head, 0)),
-            pl.BlockSpec((None, length, None, width), lambda tile, head, row: (row, 0, head // group, 0)),
-            pl.BlockSpec((None, own), lambda tile, head, row: (row, tile)),
-            pl.BlockSpec((None, None, own), lambda tile, head, row: (row, head, tile)),
+            (heads, length // own, rows),
+            pl.BlockSpec((None, own, None, width), lambda head, turn, row: (row, last - turn, head, 0)),
+            pl.BlockSpec((None, length, None, width), lambda head, turn, row: (row, 0, head // group, 0)),
+            pl.BlockSpec((None, own), lambda head, turn, row: (row, last - turn)),
+            pl.BlockSpec((None, None, own), lambda head, turn, row: (row, head, last - turn)),
         )
 
 
-def _call(settings: _Settings, kernel: Callable[..., None], **layout: Any) -> Callable[..., Any]:
+def _call(settings: _Settings, tiling: Tiling, kernel: Callable[..., None], **layout: Any) -> Callable[..., Any]:
     return pl.pallas_call(
-        functools.partial(kernel, settings),
-        compiler_params=triton.CompilerParams(num_warps=settings.tiling.warps, num_stages=settings.tiling.stages),
+        functools.partial(kernel, tiling, settings.scale),
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=settings.is_interpreted,
         name=kernel.__name__,
         **layout,
@@ -178,28 +204,29 @@ def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def attention_forward(
-    settings: _Settings, queries: Ref, keys: Ref, values: Ref, first_keys: Ref, context: Ref, log_totals: Ref
+    tiling: Tiling, scale: float, queries: Ref, keys: Ref, values: Ref, first_keys: Ref, context: Ref, log_totals: Ref
 ) -> None:
     query, first_key = queries[...], first_keys[...]
-    places = _own_places(settings.tiling)
+    places = _query_places(tiling, keys)
 
     def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], sums: Any) -> Any:
         weighted, peak, total = sums
-        scores = mask(_scores(settings, query, keys[tile]))
-        new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, fading = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-        weighted = weighted * fading[:, None] + _product(weights.astype(query.dtype), values[tile])
-        return weighted, new_peak, total * fading + weights.sum(axis=1)
+        scores = mask(_product(query, keys[tile].T))
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * (scale / math.log(2)))
+        weights, fading = _weights(scale, scores, new_peak[:, None]), jnp.exp2(peak - new_peak)
+        total = total * fading + weights.sum(axis=1)
+        return weighted * fading[:, None] + _product(weights.astype(query.dtype), values[tile]), new_peak, total
 
     zeros = jnp.zeros(places.shape, jnp.float32)
     start = jnp.zeros(query.shape, jnp.float32), zeros + _LOWEST_SCORE, zeros
-    weighted, peak, total = _over_tiles(settings.tiling, first_key, places, add, start)
-    context[...] = (weighted / total[:, None]).astype(context.dtype)
+    weighted, peak, total = _over_tiles(tiling, first_key, places, add, start)
+    context[...] = (weighted * (1 / total)[:, None]).astype(context.dtype)
     log_totals[...] = peak + jnp.log(total) / math.log(2)
 
 
 def attention_query_gradient(
-    settings: _Settings,
+    tiling: Tiling,
+    scale: float,
     queries: Ref,
     keys: Ref,
     values: Ref,
@@ -215,17 +242,18 @@ def attention_query_gradient(
 
     def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], of_query: jax.Array) -> jax.Array:
         key = keys[tile]
-        weights = jnp.exp2(mask(_scores(settings, query, key)) - log_total[:, None])
-        of_scores = weights * (_product(slope, values[tile].T) - mean_slope[:, None])
+        scores, of_weights = _product(query, key.T), _product(slope, values[tile].T)
+        of_scores = _weights(scale, mask(scores), log_total[:, None]) * (of_weights - mean_slope[:, None])
         return of_query + _product(of_scores.astype(key.dtype), key)
 
     zeros = jnp.zeros(query.shape, jnp.float32)
-    of_query = _over_tiles(settings.tiling, first_keys[...], _own_places(settings.tiling), add, zeros)
-    of_queries[...] = (of_query * settings.scale).astype(of_queries.dtype)
+    of_query = _over_tiles(tiling, first_keys[...], _query_places(tiling, keys), add, zeros)
+    of_queries[...] = (of_query * scale).astype(of_queries.dtype)
 
 
 def attention_key_gradient(
-    settings: _Settings,
+    tiling: Tiling,
+    scale: float,
     queries: Ref,
     keys: Ref,
     values: Ref,
@@ -238,31 +266,37 @@ def attention_key_gradient(
 ) -> None:
     """Scores are [keys, queries] here. The heads of a group are summed in float32, inside the kernel."""
     key, value, last_query = keys[...], values[...], last_queries[...]
-    places = _own_places(settings.tiling)
+    places = _places(tiling, pl.program_id(1))
 
     def add_head(head: jax.Array, sums: Any) -> Any:
         def add(tile: pl.Slice, mask: Callable[[jax.Array], jax.Array], sums: Any) -> Any:
             query, slope = queries[tile, head], slopes[tile, head]
-            weights = jnp.exp2(mask(_scores(settings, key, query)) - log_totals[head, tile][None])
-            of_scores = weights * (_product(value, slope.T) - mean_slopes[head, tile][None])
+            scores, of_weights = _product(key, query.T), _product(value, slope.T)
+            weights = _weights(scale, mask(scores), log_totals[head, tile][None])
             of_key, of_value = sums
             of_value += _product(weights.astype(slope.dtype), slope)
+            of_scores = weights * (of_weights - mean_slopes[head, tile][None])
             return of_key + _product(of_scores.astype(query.dtype), query), of_value
 
-        return _over_tiles(settings.tiling, places, last_query, add, sums)
+        return _over_tiles(tiling, places, last_query, add, sums)
 
     zeros = jnp.zeros(key.shape, jnp.float32)
     of_key, of_value = jax.lax.fori_loop(0, queries.shape[1], add_head, (zeros, zeros))
-    of_keys[...] = (of_key * settings.scale).astype(of_keys.dtype)
+    of_keys[...] = (of_key * scale).astype(of_keys.dtype)
     of_values[...] = of_value.astype(of_values.dtype)
 
 
-def _own_places(tiling: Tiling) -> jax.Array:
-    return pl.program_id(0) * tiling.own + jnp.arange(tiling.own, dtype=jnp.int32)
+def _places(tiling: Tiling, tile: jax.Array) -> jax.Array:
+    return tile * tiling.own + jnp.arange(tiling.own, dtype=jnp.int32)
 
 
-def _scores(settings: _Settings, own: jax.Array, other: jax.Array) -> jax.Array:
-    return _product(own, other.T) * (settings.scale / math.log(2))
+def _query_places(tiling: Tiling, keys: Ref) -> jax.Array:
+    return _places(tiling, keys.shape[0] // tiling.own - 1 - pl.program_id(1))
+
+
+def _weights(scale: float, scores: jax.Array, offset: jax.Array) -> jax.Array:
+    """Scaling the scores only here makes that and the subtraction one instruction."""
+    return jnp.exp2(scores * (scale / math.log(2)) - offset)
 
 
 def _over_tiles(tiling: Tiling, first: jax.Array, last: jax.Array, add: Callable[..., Any], sums: Any) -> Any:
