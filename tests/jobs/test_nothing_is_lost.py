@@ -257,6 +257,6 @@ def test_a_step_that_is_too_large_for_the_memory_is_told_in_a_few_lines():
     """The address space is limited, so that no machine can grant it."""
     limit = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_AS, (2**36,) * 2);"
     limit += "os.execv(sys.argv[1], sys.argv[1:])"
-    argv = train_command("dataset_type=synthetic", "max_target_length=65536", "attention=dot_product", "steps=1")
+    argv = train_command("dataset_type=synthetic", "max_target_length=40000", "attention=dot_product", "steps=1")
     errors = run([argv[0], "-c", limit, *argv], status=2).stderr
     assert "does not fit the memory" in errors and "per_device_batch_size" in errors and "Traceback" not in errors
