@@ -192,9 +192,16 @@ def _assemble(start: Start, launch: _Launch, resources: contextlib.ExitStack, is
     recorder = Recorder(config, mesh, folder, sinks, progress, start.corpus.names() if start.corpus else [])
     resources.callback(recorder.close)
     parts = (feed, programs, recorder, evaluator, checkpoints, config.checkpoint, launch.preemption)
-    is_resumed = start.state_checkpoint and start.state_checkpoint.parent == folder.checkpoints
-    first_step = None if is_resumed else progress.steps_done
-    return Loop(state, progress, *parts, is_evaluated, _best_so_far(start, folder), first_step)
+    return Loop(state, progress, *parts, is_evaluated, _best_so_far(start, folder), _first_saved_step(start, folder))
+
+
+def _first_saved_step(start: Start, folder: RunFolder) -> int | None:
+    """A branch that has saved no longer hangs on its parent, so only its own keys can switch that save off."""
+    config, parent = start.config, start.state_checkpoint
+    if parent and parent.parent == folder.checkpoints:
+        return None
+    is_inherited = parent and "save_checkpoint_on_start" in config.run.inherited
+    return start.progress.steps_done if is_inherited or config.checkpoint.save_checkpoint_on_start else None
 
 
 def _load_or_create_state(start: Start, programs: Programs, mesh: Mesh) -> tuple[TrainState, Progress]:

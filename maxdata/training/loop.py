@@ -39,7 +39,7 @@ class Loop:
     preemption: Preemption
     is_evaluated: bool  # The latest step has its evaluation.
     best: Evaluation | None  # With keep_best_checkpoint: the best that has a checkpoint.
-    own_first_step: int | None  # None in a resumed run. A branch that has saved no longer hangs on its parent.
+    first_saved_step: int | None
 
     def __post_init__(self) -> None:
         self.counted = self.progress  # The latest in which the trained rows are counted up to the data's position.
@@ -130,7 +130,7 @@ class Loop:
         config = self.checkpoint_config
         if self.checkpoints:
             self.checkpoints.check()
-            is_first = step == self.own_first_step and config.save_checkpoint_on_start
+            is_first = step == self.first_saved_step
             if is_first or (step and step % config.checkpoint_period == 0) or self._clock.is_due(step):
                 self._save()
 

@@ -173,7 +173,9 @@ def test_an_export_does_not_replace_the_frozen_weights_of_another_run(here):
 
 
 def test_a_branch_that_is_cut_short_goes_on_by_its_name_from_where_it_began(here):
-    here.start("lr_schedule_type=constant", "warmup_steps=0", "steps=2")
+    here.start(
+        "lr_schedule_type=constant", "warmup_steps=0", "steps=2", "save_checkpoint_on_start=false"
+    )  # As sft.yml.
     branch = ["run_name=cooled", "load_full_state_path=out/run", "cooldown_steps=3"]
     here.resume(*branch, "save_checkpoint_on_completion=false")  # It leaves what a kill would.
     unbroken = metrics("out/cooled")
